@@ -1,0 +1,3 @@
+from pixelwall.cli.app import main
+
+main()

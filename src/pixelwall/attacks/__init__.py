@@ -1,0 +1,1 @@
+"""Attacks for testing one's own models. An attack proposes; the harness judges."""

@@ -1,0 +1,1 @@
+"""Verdicts, errors and the small protocols. Imports nothing heavy."""

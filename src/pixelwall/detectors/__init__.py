@@ -1,0 +1,1 @@
+"""The scorers, one method a file, and the detector that holds them."""

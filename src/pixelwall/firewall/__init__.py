@@ -1,0 +1,1 @@
+"""From views to verdict to action, standalone and in-process."""

@@ -1,0 +1,1 @@
+"""Recipes that join attacks, training and calibration."""

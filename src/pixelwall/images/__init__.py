@@ -1,0 +1,1 @@
+"""Decoding, limits and views: the only code that knows image files."""

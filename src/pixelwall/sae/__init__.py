@@ -1,0 +1,1 @@
+"""Top-k sparse autoencoders and feature selection."""

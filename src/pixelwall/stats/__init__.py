@@ -1,0 +1,1 @@
+"""Calibration, intervals, splits and metrics."""

@@ -1,0 +1,1 @@
+"""Saved folders: versioned JSON and safetensors, written atomically."""
