@@ -1,0 +1,95 @@
+"""Scoring one square window: the screen and the K-row scorer vote on each token, and regions are pooled."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pixelwall.core.settings import Settings
+from pixelwall.detectors.rows import RowScorer
+from pixelwall.detectors.screen import Screen
+
+
+class Search(Settings):
+    """A square region in which to look for one kind of attack."""
+
+    kind: str
+    side: PositiveInt
+    """In pixels of the window."""
+    offset: float = 0.0
+    """Taken off its score. Small regions are more numerous and noisier, so they need more evidence."""
+
+
+class WindowSettings(Settings):
+    """The `preprocessing` of a detector whose views are `windows`."""
+
+    side: PositiveInt = 224
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    searches: tuple[Search, ...] = Field(min_length=1)
+    screen_share: float = Field(default=0.5, ge=0, le=1)
+    bound: PositiveFloat = 10.0
+    """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
+    max_windows: PositiveInt = 12
+    allowance: NonNegativeFloat = 0.0
+    """The threshold rises by this for each doubling of the pixels past one window."""
+
+
+class Pooled(NamedTuple):
+    scores: Tensor
+    """[windows, searches]: the best region's score, less the offset."""
+    places: Tensor
+    """[windows, searches]: that region's index among the search's positions, row by row."""
+
+
+class WindowNet(nn.Module):
+    def __init__(
+        self,
+        backbone: Callable[[Tensor], Mapping[str, Tensor]],
+        rows: RowScorer,
+        screen: Screen,
+        settings: WindowSettings,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.rows, self.screen, self.settings = backbone, rows, screen, settings
+        self.kinds = rows.config.kinds
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
+        rows = self._bounded(token_grid(self.rows(self.backbone(pixels))))
+        screen = functional.interpolate(self.screen_votes(pixels), rows.shape[-2:], mode="bilinear")
+        return torch.lerp(rows, screen, self.settings.screen_share)
+
+    def screen_votes(self, pixels: Tensor) -> Tensor:
+        return self._bounded(self.screen(pixels))
+
+    def region_scores(self, votes: Tensor, search: Search, cell: float) -> Tensor:
+        """A search's score at each position [windows, rows, columns] of votes whose cells are `cell` pixels."""
+        height, width = (min(span(search, cell), size) for size in votes.shape[-2:])
+        strips = functional.avg_pool2d(votes[:, self.kinds.index(search.kind)], (height, 1), stride=1)
+        return functional.avg_pool2d(strips, (1, width), stride=1) - search.offset
+
+    def pool(self, votes: Tensor) -> Pooled:
+        cell = self.settings.side / votes.shape[-1]
+        best = [
+            self.region_scores(votes, search, cell).flatten(1).max(1) for search in self.settings.searches
+        ]
+        return Pooled(torch.stack([b.values for b in best], 1), torch.stack([b.indices for b in best], 1))
+
+    def _bounded(self, logits: Tensor) -> Tensor:
+        return self.settings.bound * torch.tanh(logits.float() / self.settings.bound)
+
+
+def span(search: Search, cell: float) -> int:
+    """The side of a search's region, in cells."""
+    return max(1, round(search.side / cell))
+
+
+def token_grid(layer_scores: Mapping[str, Tensor]) -> Tensor:
+    """The mean over layers of token scores [windows, tokens, kinds], as [windows, kinds, grid, grid]."""
+    scores = torch.stack(list(layer_scores.values())).float().mean(0)
+    return scores.transpose(1, 2).unflatten(2, (math.isqrt(scores.shape[1]), -1))
