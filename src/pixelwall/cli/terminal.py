@@ -1,0 +1,45 @@
+"""What the commands share in writing to a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Item = TypeVar("Item")
+
+
+def printable(text: object) -> str:
+    """Text with control characters and undecodable bytes spelled out, so a file name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def note(message: object) -> None:
+    """One line on stderr."""
+    print(printable(message), file=sys.stderr)
+
+
+def progress_bar() -> Progress:
+    """A bar on stderr that is erased when done, and silent unless stderr is a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    with progress_bar() as bar:
+        yield from bar.track(items, total=total, description=description)
