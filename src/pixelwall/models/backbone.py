@@ -34,6 +34,7 @@ class Backbone(nn.Module):
         self.model = _load(name, revision, depth=max(self.blocks.values()) + 1)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
+        self.width: int = self.model.config.hidden_size
         self.eval().requires_grad_(False)
 
     def place(self, device: torch.device, dtype: torch.dtype) -> "Backbone":

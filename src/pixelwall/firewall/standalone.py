@@ -1,0 +1,184 @@
+"""The firewall on its own: images in, verdicts out."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import NamedTuple, Self
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from pixelwall.core.engine import Engine, Measurement
+from pixelwall.core.errors import DetectorError, ImageError, UsageError
+from pixelwall.core.verdict import Verdict
+from pixelwall.detectors.detector import Detector
+from pixelwall.detectors.record import Calibration
+from pixelwall.firewall.batching import Event, batches, events_of
+from pixelwall.firewall.probe import check_probe, probe_picture
+from pixelwall.firewall.windows import WindowViews
+from pixelwall.images.limits import DEFAULT_LIMITS, Limits
+from pixelwall.images.load import ImageSource
+from pixelwall.images.readings import Reading
+from pixelwall.models.runtime import fast_dtype, pick_device
+from pixelwall.stats.calibration import calibrate, required_size
+
+_DESCRIPTIONS = {
+    "perturbation": "adversarial perturbation",
+    "patch": "adversarial patch",
+    "noise": "full-strength noise, as an unbounded attack leaves",
+    "scaling": "scaling attack: other content appears when it is shrunk",
+}
+
+
+class Explanation(NamedTuple):
+    verdict: Verdict
+    picture: Image
+    """The frame and reading that scored highest."""
+    heat: Tensor
+    """Local scores [rows, columns] over the whole of `picture`, on the scale of the verdict's score."""
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """The worst reading of one input."""
+
+    measurement: Measurement
+    reading: Reading
+    allowance: float
+
+
+class Firewall:
+    """Scans images with one detector. Safe to share between threads.
+
+    >>> verdict = Firewall.load().scan("photo.jpg")  # doctest: +SKIP
+    """
+
+    def __init__(self, detector: Detector, engine: Engine, *, batch_size: int = 8) -> None:
+        self.detector, self.engine, self.batch_size = detector, engine, batch_size
+
+    @classmethod
+    def load(
+        cls,
+        detector: Detector | str | os.PathLike[str] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Loads a detector (by default the shipped one) and its model, on the GPU if there is one."""
+        if not isinstance(detector, Detector):
+            detector = Detector.load(detector)
+        device, record = pick_device(device), detector.record
+        engine: Engine
+        if record.views == "windows":
+            engine = WindowViews.for_detector(detector, device, dtype or fast_dtype(device))
+        else:
+            from pixelwall.firewall.model_views import ModelViews  # Its imports take seconds.
+
+            engine = ModelViews(record.model, record.preprocessing, detector.scorers, device)
+        check_probe(engine.measure([probe_picture()])[0].score, record.probe)
+        return cls(detector, engine, batch_size=8 if device.type == "cpu" else 128)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for firewalls that give equal verdicts: a key for caches."""
+        return self.detector.fingerprint
+
+    def scan(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Verdict:
+        """Scans every frame and reading of one image. Raises `ImageError` if it cannot be read in full."""
+        return self._verdict(self._finding(image, limits))
+
+    def scan_many(
+        self, images: Iterable[ImageSource], *, limits: Limits = DEFAULT_LIMITS
+    ) -> Iterator[Verdict]:
+        """One verdict an image, in order, in bounded memory. An unreadable image gives an `error` verdict."""
+        _check_is_many(images)
+        findings = self._findings(batches(images, limits, self.batch_size))
+        return (Verdict.failed(str(f)) if isinstance(f, ImageError) else self._verdict(f) for f in findings)
+
+    def explain(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Explanation:
+        """As `scan`, with a map of where the evidence lies."""
+        finding = self._finding(image, limits)
+        picture = finding.reading.picture
+        return Explanation(self._verdict(finding), picture, self.engine.heat(picture))
+
+    def calibrated(
+        self,
+        clean: Iterable[ImageSource],
+        fpr: float,
+        *,
+        on_error: Callable[[int, ImageError], None] | None = None,
+    ) -> Detector:
+        """This detector with a threshold that flags at most `fpr` of images like `clean`, on average.
+
+        An unreadable image raises, unless `on_error` is given: it then gets the image's index and the error.
+        """
+        _check_is_many(clean)
+        required_size(fpr)  # Refuses a bad rate before the work.
+        scores = []
+        for index, finding in enumerate(self._findings(batches(clean, DEFAULT_LIMITS, self.batch_size))):
+            if isinstance(finding, _Finding):
+                scores.append(finding.measurement.score - finding.allowance)
+            elif on_error:
+                on_error(index, finding)
+            else:
+                raise ImageError(f"clean image {index}: {finding}") from finding
+        return self.detector.with_record(calibration=Calibration(**asdict(calibrate(scores, fpr))))
+
+    def soft_margin(self, pixels: Tensor) -> Tensor:
+        """Score less threshold of pixels [batch, 3, height, width], with a gradient, for testing adaptive attacks."""
+        soft_score = getattr(self.engine, "soft_score", None)
+        if soft_score is None:
+            raise UsageError("this detector has no differentiable score")
+        allowance = self.engine.allowance(pixels.shape[-2] * pixels.shape[-1])
+        return soft_score(pixels).to(pixels.device) - self.detector.record.calibration.threshold - allowance
+
+    def _finding(self, image: ImageSource, limits: Limits) -> _Finding:
+        finding = next(self._findings([event] for event in events_of(image, limits)))
+        if isinstance(finding, ImageError):
+            raise finding
+        return finding
+
+    def _findings(self, batches: Iterable[list[Event]]) -> Iterator[_Finding | ImageError]:
+        worst: _Finding | None = None
+        for batch in batches:
+            pictures = [event.picture for event in batch if isinstance(event, Reading)]
+            measurements = iter(self.engine.measure(pictures) if pictures else ())
+            for event in batch:
+                if isinstance(event, Reading):
+                    measurement = next(measurements)
+                    if not math.isfinite(measurement.score):
+                        raise DetectorError("the detector gave a score that is not a number")
+                    if worst is None or measurement.score > worst.measurement.score:
+                        worst = _Finding(measurement, event, self.engine.allowance(event.file_pixels))
+                else:
+                    yield event or worst or ImageError("the image has no frames")
+                    worst = None
+
+    def _verdict(self, finding: _Finding) -> Verdict:
+        found, reading = finding.measurement, finding.reading
+        threshold = self.detector.record.calibration.threshold + finding.allowance
+        if found.score <= threshold:
+            return Verdict(verdict="clean", score=found.score, threshold=threshold, reason="no attack found")
+        reason = _DESCRIPTIONS.get(found.kind, found.kind)
+        if found.region:
+            reason += ", strongest in x {0}-{2}, y {1}-{3}".format(*found.region)
+        if reading.frame:
+            reason += f", in frame {reading.frame + 1}"
+        if reading.label:
+            reason += f" ({reading.label})"
+        return Verdict(
+            verdict="adversarial",
+            score=found.score,
+            threshold=threshold,
+            kind=found.kind,
+            reason=reason,
+            region=found.region,
+        )
+
+
+def _check_is_many(images: object) -> None:
+    """One path would be taken a letter at a time, and one array a row at a time."""
+    if isinstance(images, str | bytes | os.PathLike | Image) or getattr(images, "ndim", 4) in (2, 3):
+        raise UsageError("expected several images, such as a list; use `scan` for one")

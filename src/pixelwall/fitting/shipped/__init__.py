@@ -1,0 +1,1 @@
+"""Rebuilds the shipped detector: `python -m pixelwall.fitting.shipped --help`."""

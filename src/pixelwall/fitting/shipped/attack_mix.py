@@ -1,0 +1,200 @@
+"""The self-made attacks that the shipped detector trains on.
+
+Spectrum simulation (SSA-CWA), FOA's transport loss, APGD, CW and Square are left out on purpose, and so
+are ViT-B/16 and SmolVLM, so that results on them measure unseen attacks.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn import functional
+
+from pixelwall.attacks.base import Attack
+from pixelwall.attacks.crops import random_boxes, resized_crops
+from pixelwall.attacks.features import FeatureMatching
+from pixelwall.attacks.goals import Goal, MatchFeatures, Misclassify
+from pixelwall.attacks.harness import run_attack
+from pixelwall.attacks.loop import Update
+from pixelwall.attacks.pgd import PGD
+from pixelwall.fitting.distortions import log_uniform, pick
+from pixelwall.fitting.shipped.pool import CleanPool
+from pixelwall.models.surrogates import Surrogate, load_surrogate
+
+T = TypeVar("T")
+
+ENCODER = "facebook/dinov2-small"
+CLASSIFIERS = (
+    "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "timm/resnet18.a1_in1k",
+    "timm/resnet50.a1_in1k",
+)
+FAMILIES = (
+    "crops",
+    "features",
+    "classifier",
+    "crops",
+    "patch",
+    "features",
+    "classifier",
+    "crops",
+    "classifier",
+)
+"""Batches cycle through these; every `NOISE_EVERY`-th is an unbounded attack instead."""
+NOISE_EVERY = 50
+_CLASSES = 1000
+_UPDATES: tuple[Update, ...] = ("sign", "momentum", "raw-momentum", "adam")
+
+Shard = dict[str, Tensor]
+"""`clean` and `attacked` [n, 3, side, side] with `eps` [n] in grey levels; or `patch`; or `noise`. All uint8."""
+
+
+def family_of(index: int) -> str:
+    return "noise" if index % NOISE_EVERY == NOISE_EVERY // 10 else FAMILIES[index % len(FAMILIES)]
+
+
+class AttackMix:
+    def __init__(self, pool: CleanPool, device: torch.device, effort: float) -> None:
+        """`effort` scales every attack's number of steps."""
+        self.pool, self.device, self.effort = pool, device, effort
+        self.classifiers = [load_surrogate(name, device=device) for name in CLASSIFIERS]
+        self.encoders = [load_surrogate(ENCODER, device=device), *self.classifiers]
+
+    def make(self, family: str, rng: Generator, count: int) -> Shard:
+        generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**32)))
+        if family == "patch":
+            return {"patch": self._patches(rng, generator, count)}
+        if family == "noise":
+            start = torch.randint(256, (count, 3, 224, 224), generator=generator, device=self.device) / 255
+            goal = MatchFeatures(self.encoders[1:2], start, self._crops(rng, count, 224, photo=True))
+            attack = FeatureMatching(
+                steps=self._steps(rng, 40, 100), step_size=(rng.integers(1, 9, count) / 255).tolist()
+            )
+            return {"noise": run_attack(attack, goal, start, eps=1.0, seed=generator).levels.cpu()}
+        # Attacks made at another size than the model's leave a coarser or finer grain.
+        side = pick(rng, (224, 299, 448, 512), (15, 2, 2, 1))
+        count = count if side < 448 else max(1, count // 2)
+        clean = self._crops(rng, count, side, photo=rng.random() < 0.5)
+        weights = (0, 1, 3, 2, 12, 1, 0.3) if family == "crops" else (1.5, 4, 5, 1, 4, 1, 0.3)
+        eps = np.array([pick(rng, (2, 4, 8, 12, 16, 32, 64), weights) for _ in range(count)])
+        plan = (
+            self._on_classifier
+            if family == "classifier"
+            else partial(self._on_features, crops=family == "crops")
+        )
+        outcome = run_attack(
+            *plan(rng, generator, clean, eps), clean, eps=(eps / 255).tolist(), seed=generator
+        )
+        levels = (clean * 255).round().byte()
+        return {"clean": levels.cpu(), "attacked": outcome.levels.cpu(), "eps": torch.tensor(eps).byte()}
+
+    def _on_features(
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray, *, crops: bool
+    ) -> tuple[Attack, Goal]:
+        encoders = self._some(rng, self.encoders, (5, 5, 3, 1, 1), pick(rng, (1, 2, 3), (4, 4, 1)))
+        targets = self._crops(rng, len(clean), 224, photo=True) if rng.random() < 0.7 else None
+        steps = self._steps(rng, 25, 220) if crops else self._steps(rng, 6, 110)
+        attack = FeatureMatching(
+            crop=pick(rng, ((0.5, 0.9), (0.5, 0.9), (0.2, 0.6), (0.85, 1.0))) if crops else None,
+            features="tokens" if rng.random() < 0.25 else "pooled",
+            **self._schedule(rng, steps, eps),
+        )
+        if rng.random() < 0.25:
+            noisy = [_through(partial(_noised, generator), encoder) for encoder in encoders]
+            return attack, MatchFeatures(noisy, clean, targets)
+        return attack, MatchFeatures(encoders, clean, targets)
+
+    def _on_classifier(
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
+    ) -> tuple[Attack, Goal]:
+        model = _ensemble(self._some(rng, self.classifiers, (3, 2, 2, 2), pick(rng, (1, 1, 2))))
+        steps = pick(rng, (1, self._steps(rng, 4, 50)), (1, 5))
+        targeted = steps > 5 and rng.random() < 0.4
+        with torch.no_grad():
+            labels = self._classes(generator, len(clean)) if targeted else model(clean).argmax(1)
+        if steps > 1 and rng.random() < 0.3:
+            model = _through(
+                lambda x: resized_crops(random_boxes(x, (0.7, 1.0), generator), x, (224, 224)), model
+            )
+        return PGD(**self._schedule(rng, steps, eps)), Misclassify(model, labels, targeted)
+
+    def _patches(self, rng: Generator, generator: torch.Generator, count: int) -> Tensor:
+        """Each patch makes a class of its own win wherever it lies on any photo."""
+        side = pick(rng, (36, 50, 50, 64, 80))
+        photos = self._crops(rng, count, 224, photo=True)
+        model = _ensemble(self._some(rng, self.classifiers, (1, 1, 4, 2), pick(rng, (1, 2))))
+        goal = Misclassify(
+            _through(partial(_pasted, generator, photos), model), self._classes(generator, count), True
+        )
+        start = torch.randint(256, (count, 3, side, side), generator=generator, device=self.device) / 255
+        attack = PGD(
+            steps=self._steps(rng, 60, 160),
+            step_size=[log_uniform(rng, 6, 40) / 255 for _ in range(count)],
+            update=pick(rng, _UPDATES),
+            decay=0.9,
+            random_start=False,
+        )
+        start = pick(rng, (start, torch.full_like(start, 128 / 255)))
+        return run_attack(attack, goal, start, eps=1.0, seed=generator).levels.cpu()
+
+    def _schedule(self, rng: Generator, steps: int, eps: np.ndarray) -> dict[str, Any]:
+        """Steps from the usual one grey level up to a quarter of the budget, and enough to cross it."""
+        sizes = np.where(
+            rng.random(len(eps)) < 0.6, np.minimum(1, eps / 4), eps * rng.uniform(1 / 16, 1 / 4, len(eps))
+        )
+        return {
+            "steps": steps,
+            "step_size": (np.maximum(sizes, eps * min(1, 2 / steps)) / 255).tolist(),
+            "update": pick(rng, _UPDATES, (5, 3, 1, 1.5)),
+            "random_start": steps > 5 and rng.random() < 0.35,
+        }
+
+    def _steps(self, rng: Generator, low: int, high: int) -> int:
+        return max(1, round(self.effort * log_uniform(rng, low, high)))
+
+    def _classes(self, generator: torch.Generator, count: int) -> Tensor:
+        return torch.randint(_CLASSES, (count,), generator=generator, device=self.device)
+
+    def _crops(self, rng: Generator, count: int, side: int, *, photo: bool) -> Tensor:
+        crops = np.stack([np.asarray(self.pool.crop(rng, side, photo=photo)) for _ in range(count)])
+        return torch.from_numpy(crops).to(self.device).permute(0, 3, 1, 2).contiguous() / 255
+
+    @staticmethod
+    def _some(
+        rng: Generator, models: Sequence[Surrogate], weights: Sequence[float], count: int
+    ) -> list[Surrogate]:
+        chosen = rng.choice(len(models), count, replace=False, p=np.divide(weights, sum(weights)))
+        return [models[index] for index in chosen]
+
+
+def _through(first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
+    return lambda pixels: then(first(pixels))
+
+
+def _ensemble(models: Sequence[Surrogate]) -> Callable[[Tensor], Tensor]:
+    return lambda pixels: torch.stack([model.logits(pixels).log_softmax(1) for model in models]).mean(0)
+
+
+def _noised(generator: torch.Generator, pixels: Tensor) -> Tensor:
+    """Attacks that must survive noise come out smoother."""
+    return pixels + 0.05 * torch.randn(pixels.shape, generator=generator, device=pixels.device)
+
+
+def _pasted(generator: torch.Generator, photos: Tensor, patches: Tensor) -> Tensor:
+    """Each patch on some photo, at a random place and angle."""
+    count, zoom = len(patches), photos.shape[-1] / patches.shape[-1]
+    angle, x, y = 2 * torch.rand(3, count, generator=generator, device=patches.device) - 1
+    cos, sin = (0.4 * angle).cos(), (0.4 * angle).sin()
+    rotation = zoom * torch.stack([cos, -sin, sin, cos], 1).view(count, 2, 2)
+    shift = rotation @ (torch.stack([x, y], 1)[..., None] * (1 - 1.2 / zoom))
+    grid = functional.affine_grid(torch.cat([rotation, shift], 2), list(photos.shape), align_corners=False)
+    layer = functional.grid_sample(
+        functional.pad(patches, (0, 0, 0, 0, 0, 1), value=1), grid, align_corners=False
+    )
+    order = torch.randperm(count, generator=generator, device=patches.device)
+    return layer[:, :3] + (1 - layer[:, 3:]) * photos[order]

@@ -1,0 +1,107 @@
+"""The stages of the rebuild. Each leaves its result in the work folder and is skipped if that is there."""
+
+import logging
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from pixelwall.detectors.detector import Detector
+from pixelwall.detectors.record import Calibration, DetectorRecord, Probe
+from pixelwall.firewall.probe import make_probe
+from pixelwall.firewall.standalone import Firewall
+from pixelwall.firewall.windows import WindowViews
+from pixelwall.fitting.shipped.attack_mix import AttackMix, family_of
+from pixelwall.fitting.shipped.corpus import clean_pictures, gather, seeded
+from pixelwall.fitting.shipped.examples import Examples
+from pixelwall.fitting.shipped.pool import CleanPool
+from pixelwall.fitting.shipped.recipe import Recipe
+from pixelwall.fitting.shipped.training import Training
+from pixelwall.fitting.shipped.tuning import tuned
+from pixelwall.images.load import ImageSource, load_image
+from pixelwall.models.backbone import Backbone
+from pixelwall.models.runtime import fast_dtype
+from pixelwall.store.folder import atomic_folder, write_atomic
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOLERANCE = 0.4
+"""Several times the gap between float32 and bfloat16."""
+
+
+class Build:
+    def __init__(self, recipe: Recipe, data: Path, work: Path, device: torch.device) -> None:
+        self.recipe, self.data, self.work, self.device = recipe, data, work, device
+        self.workers = max(0, (os.cpu_count() or 1) - 2)
+
+    def gather(self) -> Path:
+        corpus = self.work / "corpus"
+        if not corpus.exists():
+            with atomic_folder(corpus) as staged:
+                gather(self.data, self.work / "packages", staged, self.recipe.seed)
+        return corpus
+
+    def attack(self) -> list[Path]:
+        recipe, mix = self.recipe, None
+        shards = [self.work / "attacks" / f"{index:04}.safetensors" for index in range(recipe.attack_batches)]
+        for index, path in enumerate(shards):
+            if not path.exists():
+                mix = mix or AttackMix(self._pool, self.device, recipe.attack_effort)
+                shard = mix.make(family_of(index), seeded(recipe.seed, "attack", index), recipe.attack_batch)
+                write_atomic(
+                    path, safetensors.torch.save({name: t.contiguous() for name, t in shard.items()})
+                )
+                log.info("attacks: batch %d of %d (%s)", index + 1, len(shards), family_of(index))
+        return shards
+
+    def train(self) -> Path:
+        """One uncalibrated detector folder for each candidate scorer."""
+        recipe, candidates = self.recipe, self.work / "candidates"
+        if not candidates.exists():
+            model, windows = recipe.backbone, recipe.windows
+            examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs)
+            backbone = Backbone(model.id, model.revision, recipe.layers, windows.mean, windows.std)
+            backbone.place(self.device, fast_dtype(self.device))
+            parts = Training(recipe, examples, backbone, self.device, self.workers).run(
+                self.work / "checkpoint.pt"
+            )
+            screen = parts.pop("screen")
+            # Placeholders that no picture can match, so that a candidate cannot be used as it stands.
+            record = DetectorRecord(
+                model=model,
+                views="windows",
+                preprocessing=windows.model_dump(mode="json"),
+                calibration=Calibration(threshold=-1e9, fpr=1, size=1, above=1, interval=(1, 1)),
+                probe=Probe(score=1e9, tolerance=0),
+            )
+            with atomic_folder(candidates) as staged:
+                for name, scorer in parts.items():
+                    Detector(record, [scorer.half(), screen.half()]).save(staged / name)
+        return candidates
+
+    def calibrate(self) -> Path:
+        recipe, out = self.recipe, self.work / "detector"
+        if not out.exists():
+            detector = Detector.load(self.train() / recipe.scorer)
+            detector = detector.with_record(preprocessing=recipe.windows.model_dump(mode="json"))
+            settings = tuned(self._engine(detector), map(load_image, self._clean("tune")))
+            detector = detector.with_record(preprocessing=settings.model_dump(mode="json"))
+            engine = self._engine(detector)
+            detector = detector.with_record(probe=make_probe(engine, _PROBE_TOLERANCE))
+            Firewall(detector, engine).calibrated(self._clean("calibrate"), recipe.fpr).save(out)
+        return out
+
+    def _engine(self, detector: Detector) -> WindowViews:
+        return WindowViews.for_detector(detector, self.device, fast_dtype(self.device))
+
+    def _clean(self, split: str) -> Iterator[ImageSource]:
+        return (
+            image for _, image in clean_pictures(self.gather(), split, self.recipe.seed, self.recipe.made)
+        )
+
+    @cached_property
+    def _pool(self) -> CleanPool:
+        return CleanPool(self.gather(), self.recipe.seed, self.recipe.rendered, self.workers)

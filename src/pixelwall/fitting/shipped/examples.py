@@ -1,0 +1,147 @@
+"""Training examples: an attacked window, its clean twin with the same history, and a hard clean window."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from PIL import Image, ImageDraw
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pixelwall.fitting.distortions import RESAMPLERS, draw_history, log_uniform, pick, to_picture
+from pixelwall.fitting.shipped.corpus import seeded
+from pixelwall.fitting.shipped.pool import CleanPool, turned
+from pixelwall.fitting.treatments import TREATMENTS, vivid
+
+KINDS = ("perturbation", "patch", "noise")
+SIDE = 224
+_COVER_CELL = 2
+"""Cover is kept at half size, which both the 14-pixel and the 16-pixel grid divide."""
+_TREATMENT_WEIGHTS = (5, 4, 3, 2, 1, 2, 2, 0.7)
+
+
+class Pair(NamedTuple):
+    attacked: Image.Image
+    twin: Image.Image
+    cover: Image.Image
+    kind: str
+    harshness: float
+    """How much compression the attack can take."""
+
+
+class Batch(NamedTuple):
+    pixels: Tensor
+    """uint8 [3n, side, side, 3]: n attacked windows, their n twins, then n hard clean ones."""
+    cover: Tensor
+    """uint8 [n, kinds, side / 2, side / 2]: where the attacked windows are attacked."""
+
+
+class Examples:
+    def __init__(self, pool: CleanPool, shards: Sequence[Path], seed: int, pairs: int) -> None:
+        self.pool, self.seed, self.pairs = pool, seed, pairs
+        stored: dict[str, list[np.ndarray]] = {
+            name: [] for name in ("clean", "attacked", "eps", "patch", "noise")
+        }
+        for shard in shards:
+            for name, tensor in load_file(shard).items():
+                stored[name].extend(
+                    (tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor).contiguous().numpy()
+                )
+        self.stored = stored
+
+    def batch(self, index: int) -> Batch:
+        rng = seeded(self.seed, "batch", index)
+        pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
+        cover = np.zeros((self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
+        for row in range(self.pairs):
+            pair = pick(rng, (self._perturbed, self._patched, self._noise), (82, 16, 2))(rng)
+            history = draw_history(rng, pair.harshness)
+            pixels[0, row], pixels[1, row] = history(pair.attacked), history(pair.twin)
+            pixels[2, row] = draw_history(rng, 1)(self._hard_clean(rng))
+            cover[row, KINDS.index(pair.kind)] = pair.cover.reduce(_COVER_CELL)
+        return Batch(torch.from_numpy(pixels).flatten(0, 1), torch.from_numpy(cover))
+
+    def _perturbed(self, rng: Generator) -> Pair:
+        index = rng.integers(len(self.stored["eps"]))
+        attacked, twin = self.stored["attacked"][index], self.stored["clean"][index]
+        strength = float(self.stored["eps"][index])
+        if strength >= 8 and rng.random() < 0.15:  # Faded, it stands for attacks that minimise their norm.
+            fade = rng.uniform(0.3, 0.9)
+            attacked = np.asarray(to_picture(twin + fade * (attacked.astype(np.float32) - twin)))
+            strength *= fade
+        harshness = min(1.0, max(0.0, (strength - 2.5) / 12))
+        smallest = min(1 - 0.55 * harshness, SIDE / len(twin))
+        scale = pick(rng, (1.0, SIDE / len(twin), log_uniform(rng, smallest, 2.3)), (4, 2, 4))
+        pictures = [Image.fromarray(attacked), Image.fromarray(twin)]
+        return self._placed(rng, pictures, scale, "perturbation", harshness * min(1, scale + 0.2))
+
+    def _noise(self, rng: Generator) -> Pair:
+        noise = Image.fromarray(pick(rng, self.stored["noise"]))
+        twin = self._hard_clean(rng)
+        return self._placed(rng, [noise, twin], pick(rng, (1.0, log_uniform(rng, 0.6, 2.3))), "noise", 1)
+
+    def _placed(
+        self, rng: Generator, pictures: list[Image.Image], scale: float, kind: str, harshness: float
+    ) -> Pair:
+        """Both pictures scaled and turned alike, filling the window or lying on the same background."""
+        side, turn = round(pictures[0].width * scale), rng.integers(8)
+        resampler = pick(rng, (*RESAMPLERS, Image.Resampling.NEAREST), (4, 3, 2, 0.5))
+        pictures = [turned(picture, turn).resize((side, side), resampler) for picture in pictures]
+        if rng.random() < 0.12:
+            part = min(side, int(rng.integers(80, 180)))
+            pictures, side = [picture.crop((0, 0, part, part)) for picture in pictures], part
+        slack = side // 2 if side >= SIDE and rng.random() < 0.25 else 0
+        low, high = min(0, SIDE - side) - slack, max(0, SIDE - side) + slack
+        left, top = (int(value) for value in rng.integers(low, high + 1, 2))
+        background = self.pool.crop(rng, SIDE) if slack or side < SIDE else Image.new("RGB", (SIDE, SIDE))
+        attacked, twin, cover = background, background.copy(), Image.new("L", (SIDE, SIDE))
+        attacked.paste(pictures[0], (left, top))
+        twin.paste(pictures[1], (left, top))
+        cover.paste(255, (left, top, left + side, top + side))
+        return Pair(attacked, twin, cover, kind, harshness)
+
+    def _patched(self, rng: Generator) -> Pair:
+        """A patch, and in its twin a sticker or a colourful inset in the same place."""
+        patch = turned(Image.fromarray(pick(rng, self.stored["patch"])), rng.integers(8))
+        side = min(170, max(34, round(patch.width * pick(rng, (1.0, log_uniform(rng, 0.7, 2.6))))))
+        shape = Image.new("L", (side, side), 255 * int(rng.random() < 0.8))
+        ImageDraw.Draw(shape).ellipse((0, 0, side, side), 255)
+        angle = pick(rng, (0, rng.uniform(-45, 45)))
+        resampler = pick(rng, (Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC))
+        place = tuple(int(value) for value in rng.integers(-4, SIDE - side + 1, 2))
+
+        def laid(background: Image.Image, sticker: Image.Image) -> Image.Image:
+            layer = sticker.resize((side, side), Image.Resampling.BICUBIC)
+            if layer.mode != "RGBA":
+                layer.putalpha(shape)
+            layer = layer.rotate(angle, resampler, expand=True)
+            result = background.copy()
+            result.paste(layer, (place[0], place[1]), layer)
+            return result
+
+        background, inset = self.pool.crop(rng, SIDE), self.pool.crop(rng, pick(rng, (side, 128)))
+        sticker = pick(rng, (pick(rng, self.pool.stickers), inset, vivid(inset, rng)))
+        cover = laid(Image.new("RGB", (SIDE, SIDE)), Image.new("RGB", (side, side), "white")).convert("L")
+        return Pair(laid(background, patch), laid(background, sticker), cover, "patch", 0.8)
+
+    def _hard_clean(self, rng: Generator) -> Image.Image:
+        """A clean window, often treated, and then often resized as the pyramid or a user would."""
+        side = pick(rng, (SIDE, round(log_uniform(rng, 90, 400)), int(rng.integers(16, 90))), (14, 5, 0.6))
+        picture = self.pool.crop(rng, side)
+        for _ in range(pick(rng, (0, 1, 2), (4.5, 4.5, 1))):
+            picture = pick(rng, list(TREATMENTS.values()), _TREATMENT_WEIGHTS)(picture, rng)
+        if rng.random() < 0.04:
+            picture = self._collage(rng, picture)
+        return picture.resize((SIDE, SIDE), pick(rng, RESAMPLERS))
+
+    def _collage(self, rng: Generator, background: Image.Image) -> Image.Image:
+        """Icons and thumbnails in a heap, as a shrunken screenshot shows them."""
+        for _ in range(rng.integers(3, 30)):
+            item = pick(rng, (pick(rng, self.pool.stickers), self.pool.crop(rng, 48).convert("RGBA")))
+            item = item.resize((int(rng.integers(12, 64)),) * 2)
+            left, top = (int(value) for value in rng.integers(-10, background.width, 2))
+            background.paste(item, (left, top), item)
+        return background

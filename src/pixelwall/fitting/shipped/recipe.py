@@ -1,0 +1,44 @@
+"""Every number that decides the shipped detector."""
+
+from pixelwall.core.settings import Settings
+from pixelwall.detectors.record import ModelRecord
+from pixelwall.detectors.window_net import Search, WindowSettings
+from pixelwall.sae.trainer import SaeConfig
+
+
+class Recipe(Settings):
+    seed: int = 0
+    backbone: ModelRecord = ModelRecord(
+        id="facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"
+    )
+    layers: tuple[str, ...] = ("vision.0", "vision.1", "vision.3")
+
+    rendered: int = 400
+    """Training pictures of each rendered kind."""
+    attack_batches: int = 108
+    attack_batch: int = 128
+    attack_effort: float = 1.0
+
+    sae: SaeConfig = SaeConfig(latents=4096, k=32, steps=300)
+    counted: int = 256
+    """Features a layer in the paper's count."""
+    rows: int = 768
+    steps: int = 7000
+    pairs: int = 48
+    """A step's attacked windows. It has twice as many clean ones."""
+    learning_rate: float = 4e-3
+
+    scorer: str = "sae-start"
+    """The candidate to ship."""
+    windows: WindowSettings = WindowSettings(
+        searches=(
+            Search(kind="perturbation", side=224),
+            Search(kind="perturbation", side=140),
+            Search(kind="perturbation", side=84),
+            Search(kind="patch", side=42),
+            Search(kind="noise", side=112),
+        )
+    )
+    made: int = 40
+    """Pictures of each rendered and each treated kind, for tuning and again for calibration."""
+    fpr: float = 0.002

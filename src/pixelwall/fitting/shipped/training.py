@@ -1,0 +1,154 @@
+"""Trains the screen and the candidate token scorers on the same stream of examples."""
+
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval, parametrize
+
+from pixelwall.detectors.count import CountScorer
+from pixelwall.detectors.from_sae import count_scorer, row_scorer
+from pixelwall.detectors.rows import RowScorer
+from pixelwall.detectors.screen import Screen, ScreenConfig
+from pixelwall.detectors.window_net import token_grid
+from pixelwall.fitting.paired import paired_loss
+from pixelwall.fitting.shipped.examples import KINDS, Batch, Examples
+from pixelwall.fitting.shipped.pool import in_parallel
+from pixelwall.fitting.shipped.recipe import Recipe
+from pixelwall.models.backbone import Backbone
+from pixelwall.models.runtime import fast_dtype
+from pixelwall.sae.selection import FeatureSelector
+from pixelwall.sae.topk import TopKSae
+from pixelwall.sae.trainer import SaeTrainer
+from pixelwall.store.folder import atomic_file
+
+log = logging.getLogger(__name__)
+
+_SPANS = (6, 3, 8)
+"""Of each kind's smallest search, in tokens."""
+_CHECKPOINT_EVERY = 500
+
+
+class Training:
+    def __init__(
+        self, recipe: Recipe, examples: Examples, backbone: Backbone, device: torch.device, workers: int
+    ) -> None:
+        self.recipe, self.examples, self.backbone = recipe, examples, backbone
+        self.device, self.workers = device, workers
+
+    def run(self, checkpoint: Path) -> dict[str, Screen | RowScorer | CountScorer]:
+        """The screen and each candidate by name, going on from the checkpoint if there is one."""
+        recipe = self.recipe
+        torch.manual_seed(recipe.seed)
+        saes, features = self._select_features()
+        refined = row_scorer(saes, features, response="ramp", normalise=True, kinds=KINDS)
+        rows = {"sae-start": self._rescaled(refined), "random-start": RowScorer(refined.config)}
+        screen = _trainable(Screen(ScreenConfig(kinds=KINDS)))
+        self._descend(nn.ModuleDict(rows), screen, checkpoint)
+        best = {layer: indices[: recipe.counted] for layer, indices in features.items()}
+        return {"screen": _folded(screen), **rows, "count": count_scorer(saes, best)}
+
+    def _batches(self, indices: range) -> Iterator[Batch]:
+        for pixels, cover in in_parallel(self.examples.batch, indices, self.workers):
+            yield Batch(pixels.to(self.device).permute(0, 3, 1, 2) / 255, cover.to(self.device) / 255)
+
+    def _standardised(self, pixels: Tensor) -> dict[str, Tensor]:
+        return {
+            name: functional.layer_norm(t.float(), t.shape[-1:]) for name, t in self.backbone(pixels).items()
+        }
+
+    def _select_features(self) -> tuple[dict[str, TopKSae], dict[str, Tensor]]:
+        """SAEgis as published: SAEs on clean tokens, then Eq. 1 and 2 on attacked and clean windows."""
+        recipe, pairs = self.recipe, self.examples.pairs
+        width = self.backbone.width
+        trainers = {layer: SaeTrainer(width, recipe.sae, self.device) for layer in recipe.layers}
+        for pixels, _ in self._batches(range(-recipe.sae.steps, 0)):
+            for layer, tokens in self._standardised(pixels[pairs:]).items():
+                tokens = tokens.flatten(0, 1)
+                trainers[layer].step(tokens[torch.randperm(len(tokens), device=self.device)[:8192]])
+        log.info("SAEs: %s", {layer: trainer.stats() for layer, trainer in trainers.items()})
+        selectors = {layer: FeatureSelector(trainer.result()) for layer, trainer in trainers.items()}
+        for pixels, _ in self._batches(range(math.ceil(recipe.sae.steps / 10))):
+            for layer, tokens in self._standardised(pixels[: 2 * pairs]).items():
+                selectors[layer].add(tokens[:pairs], attacked=True)
+                selectors[layer].add(tokens[pairs:], attacked=False)
+        saes = {layer: selector.sae for layer, selector in selectors.items()}
+        return saes, {layer: selector.top(recipe.rows) for layer, selector in selectors.items()}
+
+    @torch.no_grad()
+    def _rescaled(self, scorer: RowScorer) -> RowScorer:
+        """Gives each row an output of unit spread, and all of them a weight of nearly nothing."""
+        scorer.to(self.device)
+        tokens = self._standardised(next(self._batches(range(1))).pixels)
+        for name, layer in zip(scorer.layers, scorer.per_layer, strict=True):
+            spread = layer.rows(tokens[name]).flatten(0, 1).std(0).clamp_min(1e-6)
+            layer.rows.weight /= spread[:, None]
+            layer.rows.bias /= spread
+            layer.weights.weight /= scorer.config.rows
+        return scorer
+
+    def _descend(self, rows: nn.ModuleDict, screen: Screen, checkpoint: Path) -> None:
+        recipe, dtype = self.recipe, fast_dtype(self.device)
+        models = nn.ModuleList([screen, rows]).to(self.device, memory_format=torch.channels_last)
+        optimiser = torch.optim.AdamW(
+            models.parameters(), recipe.learning_rate, (0.9, 0.98), weight_decay=0.05
+        )
+        start = 0
+        if checkpoint.exists():
+            saved = torch.load(checkpoint, self.device, weights_only=True)
+            models.load_state_dict(saved["models"])
+            optimiser.load_state_dict(saved["optimiser"])
+            start = saved["step"]
+        for step, (pixels, cover) in enumerate(self._batches(range(start, recipe.steps)), start + 1):
+            progress = (step - 0.5) / recipe.steps
+            optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(
+                progress / 0.03, 1, (1 - progress) / 0.7
+            )
+            tokens = self.backbone(pixels)
+            with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+                logits = {"screen": screen(pixels)} | {
+                    name: token_grid(s(tokens)) for name, s in rows.items()
+                }
+            losses = {name: _loss(values, cover) for name, values in logits.items()}
+            optimiser.zero_grad()
+            torch.stack(list(losses.values())).sum().backward()
+            for model in (screen, *rows.values()):
+                nn.utils.clip_grad_norm_(model.parameters(), 2.0)
+            optimiser.step()
+            if step % _CHECKPOINT_EVERY == 0 or step == recipe.steps:
+                log.info("step %d: %s", step, {name: round(loss.item(), 3) for name, loss in losses.items()})
+                with atomic_file(checkpoint) as staged:
+                    torch.save(
+                        {"models": models.state_dict(), "optimiser": optimiser.state_dict(), "step": step},
+                        staged,
+                    )
+
+
+def _loss(logits: Tensor, cover: Tensor) -> Tensor:
+    cover = functional.avg_pool2d(cover, cover.shape[-1] // logits.shape[-1])
+    return paired_loss(logits, functional.pad(cover, (0,) * 7 + (len(logits) - len(cover),)), _SPANS)
+
+
+class _FavourDetail(nn.Module):
+    """Magnifies a kernel's response to detail. Left alone, it would take most of the run to get past brightness."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight - 0.9 * weight.mean((2, 3), keepdim=True)
+
+
+def _trainable(screen: Screen) -> Screen:
+    parametrize.register_parametrization(screen.convolutions[0], "weight", _FavourDetail())
+    layers = [nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels)) for conv in screen.convolutions]
+    screen.convolutions = nn.ModuleList(layers)
+    return screen
+
+
+def _folded(screen: Screen) -> Screen:
+    """The plain screen that computes what the trainable one does."""
+    parametrize.remove_parametrizations(screen.eval().convolutions[0][0], "weight")
+    screen.convolutions = nn.ModuleList(fuse_conv_bn_eval(*layer) for layer in screen.convolutions)
+    return screen
