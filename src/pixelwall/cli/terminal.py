@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 
 def printable(text: object) -> str:
-    """Text with control characters and undecodable bytes spelled out, so a file name cannot drive the terminal."""
+    """Spell out control characters and undecodable bytes, so that a file name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 

@@ -8,7 +8,7 @@ HEAD_BYTES = 64
 
 SUPPORTED = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF", "AVIF", "HEIC")
 
-# The formats past `SUPPORTED` are ones that other decoders open. Knowing them turns a silent skip into an error.
+# Other decoders open the formats past `SUPPORTED`. Knowing them turns a silent skip into an error.
 _SIGNATURES = {
     name: re.compile(pattern, re.DOTALL)
     for name, pattern in {
@@ -23,7 +23,7 @@ _SIGNATURES = {
         "JPEG 2000": rb"\0\0\0\x0cjP  \r\n|\xff\x4f\xff\x51",
         "JPEG XL": rb"\0\0\0\x0cJXL \r\n|\xff\x0a",
         "Netpbm": rb"P[1-6fFy]\s+(#|\d+\s+\d)|P7\s+(#|WIDTH)",
-        "ICO": rb"\0\0[\x01\x02]\0[^\0]\0...[\0\xff].{7}\0.\0\0\0|\0\0[\x01\x02]\0[^\0]\0.{12}[\x16\x26\x36\x46]\0\0\0",
+        "ICO": rb"\0\0[\x01\x02]\0[^\0]\0.{11}\0[^\0].\0\0",
         "ICNS": rb"icns\0",
         "Photoshop": rb"8BPS\0",
         "QOI": rb"qoif\0",
@@ -31,7 +31,7 @@ _SIGNATURES = {
         "PCX": rb"\x0a[\0\x02\x03\x05][\0\x01][\x01\x02\x04\x08]",
         "SGI": rb"\x01\xda[\0\x01][\x01\x02]",
         "Sun raster": rb"\x59\xa6\x6a\x95",
-        "TGA": rb".[\0\x01][\x01-\x03\x09-\x0b]\0\0..[\0\x0f\x10\x18\x20]\0\0\0\0(?!\0\0)..(?!\0\0)..[\x08\x10\x18\x20]",
+        "TGA": rb".[\0\x01][\x01-\x03\x09-\x0b]\0\0...\0{4}((?!\0\0)..){2}[\x08\x10\x18\x20]",
         "DIB": rb"[\x28\x6c\x7c]\0\0\0..\0\0....\x01\0[\x01\x04\x08\x10\x18\x20]\0",
         "Radiance": rb"#\?(RADIANCE|RGBE)",
         "OpenEXR": rb"\x76\x2f\x31\x01",

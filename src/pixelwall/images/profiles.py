@@ -26,7 +26,7 @@ def _build(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _changes_nothing(transform: ImageCms.ImageCmsTransform, mode: str) -> bool:
-    """The many copies of sRGB differ by rounding. Applying one would cost a second scan and add only noise."""
+    """The copies of sRGB differ by rounding. Applying one would add only noise, and a second scan."""
     ramp = np.arange(256, dtype=np.uint8)
     grid = np.stack(np.meshgrid(*[ramp[::15]] * 3), axis=-1).reshape(-1, 3)
     ramps = [

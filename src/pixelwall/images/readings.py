@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from pixelwall.images.frames import Frame, ImageSource, decode_frames, decoding
+from pixelwall.images.decoders import decoding
+from pixelwall.images.frames import Frame, ImageSource, decode_frames
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
 from pixelwall.images.render import orientation, render, rules_for, strips
 

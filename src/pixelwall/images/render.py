@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from pixelwall.images.decoders import PREMULTIPLIED
 from pixelwall.images.profiles import transform_to_srgb
 
 Rule = Callable[[Image.Image], Image.Image]
@@ -42,6 +43,8 @@ def rules_for(frame: Image.Image) -> dict[str, Rule]:
     if transparent:
         rules["colour under transparency"] = rule(None)
         rules["transparency on black"] = rule("black")
+        if frame.info.get(PREMULTIPLIED):
+            rules["premultiplied colour"] = lambda strip: strip.convert("RGB")
     if deep:
         rules["values clipped to 8 bits"] = _clipped
     if frame.format in ("JPEG", "MPO") and frame.mode == "CMYK" and "adobe" not in frame.info:
@@ -90,6 +93,8 @@ def _colour_mode(frame: Image.Image) -> str:
 
 def _eight_bit(strip: Image.Image) -> Image.Image:
     """As L, RGB or CMYK, or as LA or RGBA if the frame has any kind of transparency."""
+    if strip.info.get(PREMULTIPLIED):
+        strip = Image.merge("RGBa", strip.split())
     mode = _colour_mode(strip) + "A" * strip.has_transparency_data
     return strip if strip.mode == mode else strip.convert(mode)
 
@@ -122,11 +127,13 @@ def _depth_scaling(frame: Image.Image) -> Rule:
     finite = (values[np.isfinite(values)] for values in (np.asarray(strip) for _, strip in strips(frame)))
     ends = [float(end) for values in finite if values.size for end in (values.min(), values.max())] or [0]
     low, high = min(ends), max(ends)
-    if low >= 0:
-        for top, step in ((1, 1 / 255),) * (frame.mode == "F") + ((255, 1), (65535, 256)):
-            if high <= top:
-                return partial(_scaled, low=-step / 2 if frame.mode == "F" else 0, step=step)
-    return partial(_scaled, low=low, step=(high - low) / 255 or 1)
+    if low < 0 or high > 65535:
+        step = (high - low) / 255 or 1
+    elif high > 255:
+        return partial(_scaled, low=0, step=256)
+    else:
+        low, step = 0, 1 / 255 if frame.mode == "F" and high <= 1 else 1
+    return partial(_scaled, low=low - step / 2, step=step)  # Half a step, so that values round.
 
 
 def _scaled(strip: Image.Image, *, low: float, step: float) -> Image.Image:

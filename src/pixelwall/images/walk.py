@@ -1,9 +1,10 @@
 """Finding the image files under some paths."""
 
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pixelwall.core.errors import ImageError, UsageError
 from pixelwall.images.formats import HEAD_BYTES, is_image
@@ -29,7 +30,8 @@ def walk(paths: Iterable[PathArgument]) -> Iterator[Found]:
     outside the one being listed.
     """
     entered: set[tuple[int, int]] = set()
-    for root in dict.fromkeys(map(os.fspath, paths)):
+    roots = {PurePath(path): os.fspath(path) for path in paths}
+    for root in roots.values():
         if not os.path.isdir(root):  # noqa: PTH112
             yield Found(root, explicit=True)
             continue
@@ -41,7 +43,8 @@ def walk(paths: Iterable[PathArgument]) -> Iterator[Found]:
             except OSError as error:
                 yield Found(folder, error=f"the folder cannot be read: {error.strerror}")
                 continue
-            yield from (Found(os.path.join(folder, name)) for name in files)  # noqa: PTH118
+            listed = (os.path.join(folder, name) for name in files)  # noqa: PTH118
+            yield from (Found(path) for path in listed if PurePath(path) not in roots)
             folders += reversed(below)
 
 
@@ -62,14 +65,15 @@ def _list(folder: str, entered: set[tuple[int, int]]) -> tuple[list[str], list[s
 
 
 def read_head(path: str, size: int = HEAD_BYTES) -> bytes | None:
-    """A file's first bytes; none for a pipe, device or dangling link; None if it has bytes we may not read."""
+    """A file's first bytes. Empty for a pipe, device or dangling link; None if they cannot be read."""
     try:
         with open_regular(path) as file:
             return file.read(size)
     except OSError:
         return None
     except ImageError as error:
-        return None if isinstance(error.__cause__, PermissionError) else b""
+        nothing_there = getattr(error.__cause__, "errno", errno.ENOENT) in (errno.ENOENT, errno.ELOOP)
+        return b"" if nothing_there else None
 
 
 def counts_as_image(found: Found, head: bytes | None) -> bool:
@@ -80,7 +84,7 @@ def counts_as_image(found: Found, head: bytes | None) -> bool:
 def find_images(
     paths: PathArgument | Iterable[PathArgument], *, on_skip: Callable[[str], object] | None = None
 ) -> Iterator[Path]:
-    """The files that hold an image or claim to, lazily. A folder that cannot be listed raises `UsageError`."""
+    """The files that hold an image or claim to, lazily. An unreadable folder raises `UsageError`."""
     for found in walk([paths] if isinstance(paths, str | os.PathLike) else paths):
         if found.error:
             raise UsageError(f"{found.path!r}: {found.error}")

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 def split_by_picture(
     items: Iterable[Item], fractions: Sequence[float], *, picture: Callable[[Item], str] = str, seed: int = 0
 ) -> list[list[Item]]:
-    """One list for each fraction of the pictures. Where a picture lands does not depend on the items' order."""
+    """One list for each fraction of the pictures. The items' order does not affect where a picture lands."""
     if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1):
         raise UsageError(f"the fractions of a split must add up to 1, and {list(fractions)} do not")
     named = [(picture(item), item) for item in items]
