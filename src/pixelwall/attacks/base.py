@@ -1,6 +1,7 @@
 """What every attack is given, and what it must do."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self, TypeVar
 
@@ -8,7 +9,8 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from pixelwall.attacks.goals import Goal
+from pixelwall.attacks.defence import Defence
+from pixelwall.attacks.goals import Goal, Misclassify
 from pixelwall.attacks.loop import Direction, Update, ascend
 from pixelwall.attacks.region import PerImage, Region
 from pixelwall.core.errors import UsageError
@@ -24,11 +26,21 @@ class Task:
     goal: Goal
     region: Region
     generator: torch.Generator
+    defence: Defence | None = None
 
     def goal_as(self, kind: type[G]) -> G:
         if not isinstance(self.goal, kind):
             raise UsageError(f"this attack needs a {kind.__name__} goal, not {type(self.goal).__name__}")
         return self.goal
+
+    def untargeted_goal(self) -> Misclassify:
+        goal = self.goal_as(Misclassify)
+        if goal.targeted:
+            raise UsageError("this attack chooses its own class; for a target, use pgd, apgd, cw or square")
+        return goal
+
+    def precise(self) -> Self:
+        return replace(self, goal=self.goal.precise())
 
     def take(self, rows: Tensor) -> Self:
         return replace(self, goal=self.goal.take(rows), region=self.region.take(rows))
@@ -66,12 +78,13 @@ class GradientAttack(Attack):
         return self.step_size or self.default_step(task.region.eps)
 
     def start(self, task: Task) -> Tensor:
-        return task.region.random_point(task.generator) if self.random_start else task.region.clean
+        at_random = self.random_start or task.goal.flat_at_clean
+        return task.region.random_point(task.generator) if at_random else task.region.clean
 
     def propose(self, task: Task) -> Tensor:
         return self.follow(self.direction(task), task)
 
-    def follow(self, direction: Direction, task: Task) -> Tensor:
+    def follow(self, direction: Direction, task: Task, finished: Callable[[], bool] | None = None) -> Tensor:
         return ascend(
             direction,
             task.region,
@@ -80,5 +93,5 @@ class GradientAttack(Attack):
             update=self.update,
             decay=self.decay,
             start=self.start(task),
-            finished=getattr(direction, "finished", None),
+            finished=finished,
         )

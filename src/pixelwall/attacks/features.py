@@ -38,12 +38,6 @@ class FeatureMatching(GradientAttack):
             raise ValueError("needs 0 < least <= greatest <= 1")
         return crop
 
-    def start(self, task: Task) -> Tensor:
-        # At the clean image an untargeted cosine is at its peak, where it has no gradient.
-        if task.goal_as(MatchFeatures).targets is None:
-            return task.region.random_point(task.generator)
-        return super().start(task)
-
     def direction(self, task: Task) -> Direction:
         sign = task.goal_as(MatchFeatures).sign
         return lambda pixels: (

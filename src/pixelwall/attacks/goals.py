@@ -8,21 +8,24 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, one_hot
+from torch.nn.functional import cosine_similarity
 
 from pixelwall.core.errors import UsageError
+from pixelwall.models.classifier import Classifier
 from pixelwall.models.surrogates import Features
 
 Encoder = Callable[[Tensor], Features]
 
 
 class Progress(NamedTuple):
-    """How near each image is to the goal. Both are [B] and differentiable."""
+    """How near each image is to the goal. All are [B] and differentiable."""
 
     gain: Tensor
     """What gradient attacks raise."""
     margin: Tensor
     """Positive where the goal is met."""
+    sharp_gain: Tensor
+    """What CW and Square raise: the margin where that is one difference of logits, else the gain."""
 
 
 class Ruling(NamedTuple):
@@ -51,17 +54,24 @@ class Goal(ABC):
     def gain(self, pixels: Tensor) -> Tensor:
         return self(pixels).gain
 
+    def precise(self) -> Self:
+        """This goal without rounding or sampling noise, for attacks that compare nearby points."""
+        return self
+
+    @property
+    def flat_at_clean(self) -> bool:
+        """Whether the gain has no gradient at the clean image, so that an attack must start elsewhere."""
+        return False
+
 
 @dataclass(frozen=True)
 class Misclassify(Goal):
     """Make a classifier leave `labels` [B] or, when `targeted`, choose them."""
 
-    model: Callable[[Tensor], Tensor]
+    model: Classifier | Callable[[Tensor], Tensor]
     """From pixels to logits."""
     labels: Tensor
     targeted: bool = False
-    exact: Callable[[Tensor], Tensor] | None = None
-    """Gives the logits that decide success, where `model` is a faster or smoother stand-in."""
 
     def __call__(self, pixels: Tensor) -> Progress:
         return self.progress(self.model(pixels))
@@ -71,18 +81,23 @@ class Misclassify(Goal):
         sign = -1 if self.targeted else 1
         # The log-odds against the label. Its gradient points exactly as cross-entropy's does, but does
         # not underflow to zero on a confident model, which would pass for robustness.
-        return Progress(sign * (others.logsumexp(dim=1) - own), sign * (others.amax(dim=1) - own))
+        margin = sign * (others.amax(dim=1) - own)
+        return Progress(sign * (others.logsumexp(dim=1) - own), margin, margin)
 
     def split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The label's logit [B], and all logits with the label's set to minus infinity."""
         own = logits.gather(1, self.labels[:, None])[:, 0]
-        return own, logits.masked_fill(one_hot(self.labels, logits.shape[1]).bool(), -torch.inf)
+        return own, logits.scatter(1, self.labels[:, None], -torch.inf)
 
     def take(self, rows: Tensor) -> Self:
         return replace(self, labels=self.labels[rows])
 
+    def precise(self) -> Self:
+        return replace(self, model=self.model.in_float32()) if isinstance(self.model, Classifier) else self
+
     def judge(self, pixels: Tensor) -> Ruling:
-        predicted = (self.exact or self.model)(pixels).argmax(dim=1)
+        model = self.model.deployed if isinstance(self.model, Classifier) else self.model
+        predicted = model(pixels).argmax(dim=1)
         details = {"target" if self.targeted else "label": self.labels.tolist()}
         return Ruling(
             (predicted == self.labels) == self.targeted, details | {"predicted": predicted.tolist()}
@@ -119,6 +134,10 @@ class MatchFeatures(Goal):
         """1 where likeness to `reference` is wanted, else -1."""
         return -1 if self.targets is None else 1
 
+    @property
+    def flat_at_clean(self) -> bool:
+        return self.targets is None
+
     @cached_property
     def reference_features(self) -> list[Features]:
         return self.encode(self.reference)
@@ -146,9 +165,8 @@ class MatchFeatures(Goal):
         return Ruling(self._progress(to_clean, to_reference).margin > 0, details)
 
     def _progress(self, to_clean: Tensor, to_reference: Tensor) -> Progress:
-        return Progress(
-            self.sign * to_reference, (self.far if self.targets is None else to_reference) - to_clean
-        )
+        gain = self.sign * to_reference
+        return Progress(gain, (self.far if self.targets is None else to_reference) - to_clean, gain)
 
     def _cosines(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         seen = [encoder(pixels).pooled for encoder in self.encoders]

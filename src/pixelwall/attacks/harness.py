@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pixelwall.attacks.base import Attack, Task
+from pixelwall.attacks.defence import Defence
 from pixelwall.attacks.goals import Goal
 from pixelwall.attacks.region import PerImage, Region, norms, to_8bit
 from pixelwall.core.errors import UsageError
@@ -19,7 +20,9 @@ class Outcome:
     pixels: Tensor
     """[B,3,H,W] in [0,1], on the 8-bit grid."""
     success: Tensor
-    """[B] bool: the model is fooled."""
+    """[B] bool: the model is fooled, after the defence's purifier if there is one."""
+    passed: Tensor
+    """[B] bool: the defence's detector, if there is one, lets the image through."""
     linf: Tensor
     """[B]: the largest change to any value, in grey levels."""
     l2: Tensor
@@ -40,11 +43,13 @@ def run_attack(
     *,
     eps: PerImage = 16 / 255,
     mask: Tensor | None = None,
+    defence: Defence | None = None,
     seed: int | torch.Generator = 0,
 ) -> Outcome:
     """Attack `clean` [B,3,H,W] in [0,1], changing no value by more than `eps` and none outside `mask`.
 
-    `mask` is bool [B or 1,1,H,W]. With `eps=1` it gives an unbounded local patch.
+    `mask` is bool [B or 1,1,H,W]. With `eps=1` it gives an unbounded local patch. The outcome is judged
+    under `defence`, but only an `Adaptive` attack makes use of knowing it.
     """
     if clean.ndim != 4 or clean.shape[1] != 3 or not len(clean) or not clean.is_floating_point():
         raise UsageError(f"expected float images [B,3,H,W]; got {clean.dtype} {list(clean.shape)}")
@@ -52,13 +57,15 @@ def run_attack(
         raise UsageError("images must lie in [0,1]; normalise them inside the model")
     region = Region.around(clean.float(), eps, mask)
     generator = seed if isinstance(seed, torch.Generator) else torch.Generator(clean.device).manual_seed(seed)
-    proposal = attack.propose(Task(goal, region, generator))
+    proposal = attack.propose(Task(goal, region, generator, defence))
     pixels = to_8bit(region.project(proposal.detach().where(proposal.isfinite(), region.clean)))
-    achieved, details = goal.judge(pixels)
+    defence = defence or Defence()
+    achieved, details = goal.judge(defence.purified(pixels))
     change = pixels - region.clean
     return Outcome(
         pixels=pixels,
         success=achieved,
+        passed=~defence.flagged(pixels),
         linf=(norms(change, torch.inf).flatten() * 255).round().long(),
         l2=norms(change).flatten(),
         details=details,

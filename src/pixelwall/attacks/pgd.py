@@ -1,15 +1,12 @@
 """FGSM and its iterated relatives. They work on any goal."""
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
 from pixelwall.attacks.base import GradientAttack, Task
 from pixelwall.attacks.loop import Direction, Update, gradient_of
-from pixelwall.attacks.region import choose, to_8bit
-
-CLEAR_MARGIN = 0.25
-"""An attack stops early only this far past the boundary, so that another precision gives the same answer."""
+from pixelwall.attacks.region import choose
+from pixelwall.attacks.tracker import Tracker
 
 
 class PGD(GradientAttack):
@@ -34,9 +31,9 @@ class PGD(GradientAttack):
     def propose(self, task: Task) -> Tensor:
         if not self.stop_early:
             return super().propose(task)
-        search = _UntilSuccess(task, self.samples)
-        last = self.follow(search, task)
-        return choose(search.done, search.found, last)
+        tracker = Tracker(task, samples=self.samples, stop_early=True)
+        last = self.follow(lambda pixels: tracker.slope(pixels).gradient, task, tracker.finished)
+        return choose(tracker.done, tracker.best, last)
 
 
 class BIM(PGD):
@@ -65,29 +62,3 @@ class EOTPGD(PGD):
 
     name = "eot-pgd"
     samples: int = Field(default=2, ge=1)
-
-
-class _UntilSuccess:
-    """A direction that keeps each image's first success and spends nothing on it afterwards."""
-
-    def __init__(self, task: Task, samples: int) -> None:
-        self.goal, self.samples = task.goal, samples
-        self.found = task.region.clean.clone()
-        self.done = torch.zeros(len(self.found), dtype=torch.bool, device=self.found.device)
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        rows = (~self.done).nonzero()[:, 0]
-        goal, trial = self.goal.take(rows), to_8bit(pixels[rows]).requires_grad_()
-        with torch.enable_grad():
-            gain, margin = goal(trial)
-            total = gain.sum()
-        self.found[rows], self.done[rows] = trial.detach(), margin > CLEAR_MARGIN
-        direction = torch.zeros_like(pixels)
-        if not self.finished():
-            direction[rows] = torch.autograd.grad(total, trial)[0]
-            for _ in range(self.samples - 1):
-                direction[rows] += gradient_of(goal.gain, trial)
-        return direction
-
-    def finished(self) -> bool:
-        return bool(self.done.all())

@@ -29,6 +29,10 @@ class SSACWA(GradientAttack):
     def default_step(self, eps: Tensor) -> Tensor:
         return eps * max(1 / 5, 1 / self.steps)
 
+    def start(self, task: Task) -> Tensor:
+        # The simulated spectra already give a gradient at the clean image.
+        return super().start(task) if self.random_start else task.region.clean
+
     def direction(self, task: Task) -> Direction:
         goal, clean = task.goal_as(MatchFeatures), task.region.clean
         down, across = (dct_matrix(side, clean.device) for side in clean.shape[2:])

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from PIL import Image
@@ -13,6 +13,8 @@ from torch.nn.functional import interpolate
 
 from pixelwall.core.errors import ModelError, UsageError
 from pixelwall.models.runtime import fast_dtype, pick_device
+
+ModelKind = Literal["classifier", "encoder", "vlm"]
 
 
 class Features(NamedTuple):
@@ -33,7 +35,8 @@ class Surrogate(nn.Module, ABC):
     mean: Tensor
     std: Tensor
     short_side: int | None
-    """The model's own pipeline resizes the short side to this, then crops the centre. None if it stretches."""
+    """The model's own pipeline resizes the short side to this and crops the centre. None if it stretches."""
+    has_head: bool
     preprocess: Callable[[Image.Image], Tensor]
     """The model's own pipeline, which is not differentiable."""
 
@@ -43,13 +46,17 @@ class Surrogate(nn.Module, ABC):
         super().__init__()
         self.name, self.size, self.model = name, size, model.eval().requires_grad_(False)
         weight = next(model.parameters())
-        self.dtype, self.resample = weight.dtype, "bicubic"
+        self.resample = "bicubic"
         self.register_buffer("mean", torch.tensor(mean, device=weight.device).float().view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std, device=weight.device).float().view(1, -1, 1, 1))
 
     @property
     def device(self) -> torch.device:
         return self.mean.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
 
     def resize(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
         if pixels.shape[2:] == size:
@@ -117,7 +124,7 @@ class TimmSurrogate(Surrogate):
         if depth:
             _cut(model, depth, name)
         super().__init__(name, model, tuple(config["input_size"][1:]), config["mean"], config["std"])
-        self.whole = not depth
+        self.whole, self.has_head = not depth, not depth and model.num_classes > 0
         self.resample = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
         self.short_side = int(self.size[0] / config["crop_pct"]) if config["crop_mode"] == "center" else None
         self.preprocess = create_transform(**config)
@@ -125,7 +132,7 @@ class TimmSurrogate(Surrogate):
     def encode(self, inputs: Tensor) -> Features:
         hidden = self.model.forward_features(inputs.contiguous(memory_format=torch.channels_last))
         pooled = self.model.forward_head(hidden, pre_logits=True) if self.whole else None
-        logits = self.model.forward_head(hidden) if self.whole and self.model.num_classes else None
+        logits = self.model.forward_head(hidden) if self.has_head else None
         if getattr(self.model, "output_fmt", None) == "NHWC":
             hidden = hidden.flatten(1, 2)
         return _features(hidden, getattr(self.model, "num_prefix_tokens", 0), pooled, logits)
@@ -207,7 +214,6 @@ def load_surrogate(
             )
             surrogate: Surrogate = TimmSurrogate(model, name=name, size=size, depth=depth)
             surrogate.model.to(dtype)
-            surrogate.dtype = dtype
         else:
             import transformers
 
@@ -229,5 +235,22 @@ def read_config(name: str) -> dict[str, Any]:
     """A model's config.json. timm's has no `model_type`."""
     from huggingface_hub import hf_hub_download
 
-    path = Path(name, "config.json") if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
-    return json.loads(path.read_text(encoding="utf-8"))
+    try:
+        path = (
+            Path(name, "config.json") if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
+        )
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{name!r} is neither a model folder nor a hub model that can be reached") from error
+
+
+def model_kind(name: str) -> ModelKind:
+    """What a model is for, from its configuration alone."""
+    config = read_config(name)
+    architecture = " ".join(config.get("architectures") or ())
+    if "ForConditionalGeneration" in architecture:
+        return "vlm"
+    has_head = (
+        "ForImageClassification" in architecture if "model_type" in config else config.get("num_classes")
+    )
+    return "classifier" if has_head else "encoder"

@@ -1,0 +1,157 @@
+"""`pixelwall attack`."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from pixelwall.cli.terminal import note, printable, track
+from pixelwall.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from pixelwall.attacks.batch import FileAttack
+    from pixelwall.attacks.defence import Defence
+
+METHOD_HELP = (
+    "On a classifier: fgsm, bim, pgd, mim, eot-pgd, cw, apgd, apgd-t, fab, deepfool, square. "
+    "On encoders: feature-matching, m-attack, foa, ssa-cwa. On a VLM: jailbreak, fgsm, pgd, mim, cw, square. "
+    "On DETR: detr-patch. Controls: noise, none."
+)
+TARGET_HELP = "A class number for a classifier, an image or folder for encoders, a sentence for a VLM."
+
+
+def command(
+    method: Annotated[str, Argument(help=METHOD_HELP)],
+    paths: Annotated[list[Path], Argument(help="Image files or folders.")],
+    out: Annotated[Path, Option(help="Gets <stem>.png and a manifest. A rerun resumes.")],
+    model: Annotated[
+        list[str] | None, Option(help="Hub name or folder. Repeat for several encoders.")
+    ] = None,
+    target: Annotated[str | None, Option(help=TARGET_HELP)] = None,
+    eps: Annotated[float, Option(help="Largest change, in 1/255. 255 is unbounded.")] = 16,
+    steps: Annotated[int | None, Option(help="Steps, or queries for square.")] = None,
+    step_size: Annotated[float | None, Option(help="In 1/255. By default it follows from eps.")] = None,
+    preset: Annotated[str, Option(help="quick suits a CPU; paper has the authors' settings.")] = "quick",
+    setting: Annotated[list[str] | None, Option("--set", help="Any other setting, as NAME=VALUE.")] = None,
+    sentences: Annotated[Path | None, Option(help="A file of sentences for a VLM, one a line.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="What a VLM is asked. Repeat for several.")] = None,
+    prompts: Annotated[Path | None, Option(help="A file of prompts, one a line.")] = None,
+    detector: Annotated[str | None, Option(help="Adapt to this detector: a folder, or `shipped`.")] = None,
+    strategy: Annotated[str | None, Option(help="How to adapt: joint, orthogonal or selective.")] = None,
+    size: Annotated[
+        int | None, Option(min=1, help="First crop and resize each image to this square.")
+    ] = None,
+    crop: Annotated[bool, Option(help="Use a classifier's own centre crop, or stretch to fit.")] = True,
+    batch_size: Annotated[int, Option(min=1)] = 8,
+    seed: int = 0,
+    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    overwrite: Annotated[bool, Option(help="Replace the results that --out already holds.")] = False,
+) -> None:
+    """Attack your own model, to see how it and its defences hold up."""
+    from pixelwall.attacks.batch import FileAttack
+    from pixelwall.attacks.methods import checked
+    from pixelwall.attacks.recipe import Attacker, Recipe
+
+    settings = dict(map(_parse_setting, setting or ()))
+    if steps is not None:
+        settings["steps"] = steps
+    if step_size is not None:
+        settings["step_size"] = step_size / 255
+    if strategy and not detector:
+        raise UsageError("--strategy needs --detector")
+    fields: dict[str, Any] = {
+        "method": method,
+        "settings": settings,
+        "preset": preset,
+        "models": model or (),
+        "eps": eps,
+        "texts": _lines(sentences),
+        "prompts": (*(prompt or ()), *_lines(prompts)),
+        "crop": crop,
+        "adaptive": {"strategy": strategy or "joint"} if detector else None,
+        "seed": seed,
+    }
+    kind = checked(Recipe, fields, "attack").model_kind()
+    if target is not None and kind == "vlm":
+        fields["texts"] = (target, *fields["texts"])
+    elif target is not None and kind == "classifier":
+        if not target.strip().isdecimal():
+            raise UsageError(
+                f"a classifier's target is a class number, not {target!r}; for others see --help"
+            )
+        fields["target_class"] = int(target)
+    defence, defence_id = _defence(detector, device) if detector else (None, None)
+    attacker = Attacker(checked(Recipe, fields, "attack"), device=device, defence=defence)
+    run = FileAttack(
+        attacker,
+        paths,
+        out,
+        target=target if kind == "encoder" else None,
+        size=size,
+        batch_size=batch_size,
+        defence_id=defence_id,
+        overwrite=overwrite,
+    )
+    _report(run, out, defended=defence is not None)
+
+
+def _report(run: "FileAttack", out: Path, *, defended: bool) -> None:
+    from pixelwall.attacks.batch import Failure
+
+    records = []
+    for result in track(run, "attacking", total=len(run)):
+        if isinstance(result, Failure):
+            note(f"{result.source}: {result.reason}")
+            continue
+        records.append(result)
+        outcome = "succeeded" if result.success else "failed"
+        verdict = {None: "", True: ", passed", False: ", flagged"}[result.passed]
+        print(f"{printable(out / result.output)}: {outcome}{verdict}, largest change {result.linf}/255")
+    summary = f"{sum(record.success for record in records)} of {len(records)} attacks succeeded"
+    if defended:
+        summary += (
+            f"; {sum(bool(record.success and record.passed) for record in records)} also passed the detector"
+        )
+    note(summary)
+    if run.failures:
+        raise typer.Exit(2)
+
+
+def _defence(detector: str, device: str | None) -> tuple["Defence", str]:
+    import torch
+
+    from pixelwall.attacks.defence import Defence
+    from pixelwall.firewall.standalone import Firewall
+
+    firewall = Firewall.load(None if detector == "shipped" else detector, device=device)
+
+    def flags(pixels: torch.Tensor) -> torch.Tensor:
+        return torch.tensor([not verdict.allowed for verdict in firewall.scan_many(pixels.cpu())])
+
+    return Defence(soft_margin=firewall.soft_margin, flags=flags), firewall.fingerprint
+
+
+def _parse_setting(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
+    with suppress(ValueError):
+        value = json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def _lines(path: Path | None) -> tuple[str, ...]:
+    if path is None:
+        return ()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8")
+    if lines := tuple(line.strip() for line in text.split("\n") if line.strip()):
+        return lines
+    raise UsageError(f"{path} is empty")
