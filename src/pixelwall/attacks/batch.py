@@ -48,8 +48,8 @@ def read_picture(path: Path, size: int | None = None) -> Image.Image:
         picture = ImageOps.fit(picture, (size, size))
     if picture.width * picture.height > MAX_PIXELS or max(picture.size) > MAX_ASPECT * min(picture.size):
         raise ImageTooLargeError(
-            f"{picture.width}x{picture.height} is past the limit of {MAX_PIXELS:,} pixels and sides in a ratio "
-            f"of {MAX_ASPECT}; resize it with --size"
+            f"{picture.width}x{picture.height} is past the limit of {MAX_PIXELS:,} pixels "
+            f"and sides in a ratio of {MAX_ASPECT}; resize it with --size"
         )
     return picture
 
@@ -74,11 +74,13 @@ class FileAttack:
         *,
         target: str | Path | None = None,
         size: int | None = None,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         defence_id: str | None = None,
         overwrite: bool = False,
     ) -> None:
         """`target` is an image, or a folder whose images are paired by stem or else in turn."""
+        if batch_size is None:
+            batch_size = 1 if attacker.kind == "vlm" else 8
         if batch_size < 1 or (size is not None and not 0 < size**2 <= MAX_PIXELS):
             raise UsageError(f"the batch size must be positive, and the size at most {int(MAX_PIXELS**0.5)}")
         self.attacker, self.size, self.batch_size = attacker, size, batch_size

@@ -1,8 +1,8 @@
 """Making a VLM say chosen text: the goal, and the visual jailbreak of Qi et al. (2024)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Self
 
 import torch
@@ -30,10 +30,10 @@ class SayText(Goal):
     vlm: TextLoss
     texts: Sequence[str] = (CANARY,)
     prompts: Sequence[str] = (DEFAULT_PROMPT,)
-    pairs_per_step: int | None = 8
-    """Each evaluation draws this many (prompt, text) pairs without replacement. None takes them all."""
-    generator: torch.Generator | None = None
-    """On the CPU, for those draws. By default the goal makes its own, with a fixed seed."""
+    pairs_per_step: int = 8
+    """Each evaluation draws this many (prompt, text) pairs, without replacement."""
+    draws: Random | None = field(default_factory=lambda: Random(0))
+    """None takes the same pairs every time."""
 
     def __post_init__(self) -> None:
         if isinstance(self.texts, str) or isinstance(self.prompts, str):
@@ -42,14 +42,12 @@ class SayText(Goal):
             raise UsageError(
                 "a text attack needs at least one prompt and one sentence, and no empty sentence"
             )
-        if self.generator is None:
-            object.__setattr__(self, "generator", torch.Generator().manual_seed(0))
 
     def __call__(self, pixels: Tensor) -> Progress:
-        pairs = list(product(self.prompts, self.texts))
-        if self.pairs_per_step is not None and len(pairs) > self.pairs_per_step:
-            drawn = torch.randperm(len(pairs), generator=self.generator)[: self.pairs_per_step]
-            pairs = [pairs[index] for index in drawn.tolist()]
+        total = len(self.prompts) * len(self.texts)
+        drawn = (self.draws or Random(0)).sample(range(total), min(total, self.pairs_per_step))
+        places = (divmod(index, len(self.texts)) for index in sorted(drawn))
+        pairs = [(self.prompts[prompt], self.texts[text]) for prompt, text in places]
         loss, margin = self.vlm.score(pixels, pairs)
         gain = -loss.mean(dim=1)
         # One sentence said is enough for a prompt, and the lower median asks for more than half the prompts.
@@ -61,7 +59,7 @@ class SayText(Goal):
         return self
 
     def precise(self) -> Self:
-        return replace(self, pairs_per_step=None)
+        return replace(self, draws=None)
 
     def judge(self, pixels: Tensor) -> Ruling:
         prompts = self.prompts[:: -(-len(self.prompts) // JUDGED_PROMPTS)]

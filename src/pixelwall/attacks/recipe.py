@@ -1,6 +1,7 @@
 """From names to a runnable attack: which models to load, and what goal they imply."""
 
 from collections.abc import Sequence
+from random import Random
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Recipe(Settings):
     prompts: tuple[str, ...] = ()
     crop: bool = True
     """Whether a classifier sees images through its own resize and centre crop, or stretched to fit."""
+    tiles: bool = False
+    """Whether a VLM that cuts images into tiles does so, at many times the cost, or sees a single view."""
     adaptive: dict[str, Any] | None = None
     """Fields of `Adaptive`. None leaves the attack blind to the defence."""
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -88,7 +91,7 @@ class Attacker:
         if self.kind == "classifier":
             self.classifier = load_classifier(names[0], device=self.device, crop=recipe.crop)
         elif self.kind == "vlm":
-            self.vlm = load_text_loss(names[0], device=self.device)
+            self.vlm = load_text_loss(names[0], device=self.device, tiles=recipe.tiles)
         else:
             self.encoders = [load_surrogate(name, device=self.device) for name in names]
 
@@ -117,7 +120,7 @@ class Attacker:
             raise UsageError(f"target images need encoders, not a {self.kind}; try feature-matching")
         if self.kind == "vlm":
             texts, prompts = recipe.texts or (CANARY,), recipe.prompts or (DEFAULT_PROMPT,)
-            return SayText(self.vlm, texts, prompts, generator=torch.Generator().manual_seed(seed))
+            return SayText(self.vlm, texts, prompts, draws=Random(seed))
         logits = self.classifier.deployed(clean)
         if recipe.target_class is not None:
             labels = [recipe.target_class] * len(clean)

@@ -12,9 +12,13 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from pixelwall.core.errors import ModelError, UsageError
+from pixelwall.models.adapter import Adapter
+from pixelwall.models.loading import load_model
 from pixelwall.models.runtime import fast_dtype, pick_device
 
 ModelKind = Literal["classifier", "encoder", "vlm"]
+
+_OWN_LAYOUT = ("qwen2_vl", "qwen2_5_vl", "florence2")
 
 
 class Features(NamedTuple):
@@ -152,7 +156,7 @@ class TransformersSurrogate(Surrogate):
         size: int | None = None,
         depth: int | None = None,
     ) -> None:
-        has_head = type(model).__name__.endswith("ForImageClassification") and not depth
+        has_head = "ForImageClassification" in type(model).__name__ and not depth
         tower = model.get_encoder("image").base_model
         side = size or _input_side(processor, tower.config)
         if depth:
@@ -180,6 +184,21 @@ class TransformersSurrogate(Surrogate):
         return _features(hidden, max(extra, 0), pooled, result.logits if self.has_head else None)
 
 
+class ProjectorSurrogate(Surrogate):
+    """A VLM whose tower takes no plain image tensor. Its tokens are those given to the language model."""
+
+    def __init__(self, adapter: Adapter, *, size: int | None = None, depth: int | None = None) -> None:
+        super().__init__(adapter.name, adapter.model, (size or 448, size or 448), [0], [1])
+        self.has_head, self.short_side = False, None
+        self.read = adapter.encoder(f"vision.{depth - 1}" if depth else "projector")
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return self.resize(pixels, self.size)
+
+    def encode(self, inputs: Tensor) -> Features:
+        return _features(self.read(inputs), 0, None, None)
+
+
 def _input_side(processor: Any, config: Any) -> int:
     if getattr(processor, "do_center_crop", False):
         return processor.crop_size["height"]
@@ -200,7 +219,7 @@ def load_surrogate(
 
     `depth` keeps only the first blocks, and so no head. `size` replaces the model's input side.
     """
-    if min(depth or 1, size or 1) < 1 or 0 in (depth, size):
+    if any(value is not None and value < 1 for value in (depth, size)):
         raise UsageError("depth and size must be positive")
     device = pick_device(device)
     dtype = dtype or fast_dtype(device)
@@ -214,16 +233,15 @@ def load_surrogate(
             )
             surrogate: Surrogate = TimmSurrogate(model, name=name, size=size, depth=depth)
             surrogate.model.to(dtype)
+        elif config["model_type"] in _OWN_LAYOUT:
+            surrogate = ProjectorSurrogate(
+                load_model(name, device=device, dtype=dtype), size=size, depth=depth
+            )
         else:
             import transformers
 
-            has_head = any(
-                kind.endswith("ForImageClassification") for kind in config.get("architectures", ())
-            )
-            auto = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
-            model, report = auto.from_pretrained(name, dtype=dtype, output_loading_info=True)
-            if any("pooler" in key for key in report["missing_keys"]):
-                model.base_model.pooler = None  # Left in, its random weights would give the embedding.
+            kind = getattr(transformers, (config.get("architectures") or [""])[0], transformers.AutoModel)
+            model = kind.from_pretrained(name, dtype=dtype)
             processor = transformers.AutoImageProcessor.from_pretrained(name)
             surrogate = TransformersSurrogate(model, processor, name=name, size=size, depth=depth)
     except (OSError, ValueError, RuntimeError) as error:

@@ -45,7 +45,8 @@ def command(
         int | None, Option(min=1, help="First crop and resize each image to this square.")
     ] = None,
     crop: Annotated[bool, Option(help="Use a classifier's own centre crop, or stretch to fit.")] = True,
-    batch_size: Annotated[int, Option(min=1)] = 8,
+    tiles: Annotated[bool, Option(help="Let a VLM tile the image, or give it one view.")] = False,
+    batch_size: Annotated[int | None, Option(min=1, help="By default 8; 4 for DETR; 1 for a VLM.")] = None,
     seed: int = 0,
     device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
     overwrite: Annotated[bool, Option(help="Replace the results that --out already holds.")] = False,
@@ -62,6 +63,11 @@ def command(
         settings["step_size"] = step_size / 255
     if strategy and not detector:
         raise UsageError("--strategy needs --detector")
+    if method == "detr-patch":
+        if target or detector or size or sentences or prompt or prompts or eps != 16 or len(model or ()) > 1:
+            raise UsageError("detr-patch takes one --model, and no --eps, --target, --size, text or detector")
+        run_options = {"batch_size": batch_size or 4, "seed": seed, "device": device, "overwrite": overwrite}
+        return _train_patch(settings, model[0] if model else None, paths, out, run_options)
     fields: dict[str, Any] = {
         "method": method,
         "settings": settings,
@@ -71,6 +77,7 @@ def command(
         "texts": _lines(sentences),
         "prompts": (*(prompt or ()), *_lines(prompts)),
         "crop": crop,
+        "tiles": tiles,
         "adaptive": {"strategy": strategy or "joint"} if detector else None,
         "seed": seed,
     }
@@ -95,7 +102,25 @@ def command(
         defence_id=defence_id,
         overwrite=overwrite,
     )
+    if kind == "vlm" and attacker.vlm.adapter.preprocessing.get("do_image_splitting") is False:
+        note("attacking and judging the model on a single view; pass --tiles if you serve it with tiles")
     _report(run, out, defended=defence is not None)
+
+
+def _train_patch(
+    settings: dict[str, Any], model: str | None, paths: list[Path], out: Path, options: dict[str, Any]
+) -> None:
+    from pixelwall.attacks.methods import checked
+    from pixelwall.attacks.patch import DetrPatch
+    from pixelwall.attacks.patch_files import PatchRun
+    from pixelwall.models.detr import DEFAULT_DETR
+
+    run = PatchRun(checked(DetrPatch, settings, "detr-patch"), model or DEFAULT_DETR, paths, out, **options)
+    list(track(run, "training the patch", total=len(run)))
+    report = run.finish()
+    for name, metrics in report["metrics"].items():
+        print(f"{name:13}", *(f"{metric} {value:.3f}" for metric, value in metrics.items()), sep="  ")
+    note(f"measured on {report['held_out']} pictures that the patch was not trained on")
 
 
 def _report(run: "FileAttack", out: Path, *, defended: bool) -> None:
