@@ -7,8 +7,11 @@ import torch
 from pydantic import Field, SerializeAsAny
 from torch import Tensor
 
+from pixelwall.attacks.apgd import APGDT
 from pixelwall.attacks.base import Attack, GradientAttack, Task
+from pixelwall.attacks.deepfool import DeepFool
 from pixelwall.attacks.defence import Defence
+from pixelwall.attacks.fab import FAB
 from pixelwall.attacks.goals import Goal, Progress, Ruling
 from pixelwall.attacks.region import choose, to_8bit, unit
 from pixelwall.core.errors import UsageError
@@ -45,6 +48,8 @@ class Adaptive(Attack):
     def propose(self, task: Task) -> Tensor:
         if task.defence is None:
             raise UsageError("an adaptive attack needs a defence to adapt to")
+        if isinstance(self.attack, APGDT | DeepFool | FAB):
+            raise UsageError(f"{self.attack.name} cannot adapt to a defence; use pgd, apgd, cw or square")
         if not isinstance(self.attack, GradientAttack):
             if self.strategy != "joint":
                 raise UsageError(f"{self.attack.name} can only adapt with the joint strategy")

@@ -31,7 +31,7 @@ class Square(Attack):
         stripes = (
             uniform((len(region.clean), 3, 1, region.clean.shape[3]), task.generator, region.clean) < 0.5
         )
-        result = pixels = torch.where(stripes, region.upper, region.lower)
+        result, pixels = region.clean.clone(), torch.where(stripes, region.upper, region.lower)
         _, margin, gain = task.goal(pixels)
         rows = torch.arange(len(pixels), device=pixels.device)
         for query in range(self.steps - 1):
