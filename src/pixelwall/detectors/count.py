@@ -40,6 +40,12 @@ class LayerCount(nn.Module):
         # The zero term carries a NaN through the count: it must not read as clean.
         return ((values > 0) & self.selected[indices]).sum(-1) + 0 * values.float().sum(-1)
 
+    def excess(self, tokens: Tensor) -> Tensor:
+        """How far each selected latent is above the weakest that top-k keeps: [..., selected]."""
+        centred, weight, bias = tokens - self.b_dec, self.encoder.weight, self.encoder.bias
+        weakest = encode(centred.detach(), weight, bias, self.k).values.amin(-1, keepdim=True)
+        return centred @ weight[self.selected].float().T + bias[self.selected] - weakest
+
 
 class CountScorer(Scorer):
     type_name = "count"

@@ -104,6 +104,14 @@ def mean_and_std(settings: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     return torch.tensor(mean).view(-1, 1, 1), torch.tensor(std).view(-1, 1, 1)
 
 
+def squeezed(picture: Image.Image) -> Image.Image:
+    """The picture, with its longer side shrunk if it is past `MAX_ASPECT`, so that it can still be scanned."""
+    longest = MAX_ASPECT * min(picture.size)
+    if max(picture.size) <= longest:
+        return picture
+    return picture.resize((min(picture.width, longest), min(picture.height, longest)))
+
+
 def run_processor(processor: Any, pictures: Pictures, **text: Any) -> dict[str, Any]:
     """Runs an image processor, or a whole processor given `text`, with one picture a batch row."""
     options: dict[str, Any] = {}

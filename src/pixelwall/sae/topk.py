@@ -1,6 +1,6 @@
 """The top-k sparse autoencoder, with the parameter names and arithmetic of sparsify's."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,7 @@ def encode(centred: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> Code
 
 
 class TopKSae(nn.Module):
-    """z = W_enc (h - b_dec) + b_enc, of which the k largest are kept. Ours train with b_enc = 0, as in SAEgis."""
+    """z = W_enc (h - b_dec) + b_enc, of which the k largest are kept. Ours have b_enc = 0, as in SAEgis."""
 
     def __init__(self, width: int, latents: int, k: int) -> None:
         super().__init__()
@@ -66,6 +66,15 @@ class TopKSae(nn.Module):
         self.W_dec = nn.Parameter(functional.normalize(self.encoder.weight.detach(), dim=1))
         self.b_dec = nn.Parameter(torch.zeros(width))
         self.requires_grad_(False)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor], k: int) -> Self:
+        """Takes these tensors as its own."""
+        latents, width = state["encoder.weight"].shape
+        with torch.device("meta"):
+            sae = cls(width, latents, k)
+        sae.load_state_dict(state, assign=True)
+        return sae
 
     def encode(self, tokens: Tensor) -> Codes:
         return encode(tokens - self.b_dec, self.encoder.weight, self.encoder.bias, self.k)

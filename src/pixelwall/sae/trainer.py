@@ -5,6 +5,7 @@ costs k rows a token, and no step waits for the device.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import torch
@@ -30,7 +31,7 @@ class SaeConfig(Settings):
     learning_rate: PositiveFloat | None = None
     """Adam's peak rate. By default it is set from the width and the number of steps."""
     dead_after: PositiveInt | None = None
-    """Tokens without firing that make a latent dead. By default, enough for an average one to fire 200 times."""
+    """Tokens without firing that make a latent dead. By default, an average one fires 200 times in them."""
     revive: bool = True
     seed: int = 0
 
@@ -105,16 +106,13 @@ class SaeTrainer:
 
     def result(self) -> TopKSae:
         """A copy of the SAE as it stands, in the units of the tokens given."""
-        with torch.device("meta"):
-            sae = TopKSae(len(self._mean), self.config.latents, self.config.k)
         state = {
             "encoder.weight": self._encoder.clone(),
             "encoder.bias": self._encoder.new_zeros(self.config.latents),
             "W_dec": self._decoder.clone(),
             "b_dec": self._mean + self._scale * self._offset,
         }
-        sae.load_state_dict(state, assign=True)
-        return sae
+        return TopKSae.from_state(state, self.config.k)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Everything needed to go on as if never stopped."""
@@ -173,7 +171,7 @@ class SaeTrainer:
         self._encoder.mul_(overlap / energy.clamp_min(1e-30))
 
     def _backpropagate(self, centred: Tensor, codes: Codes) -> tuple[Tensor, Tensor]:
-        """Sets the gradients of half the summed squared error. Returns the error and each latent's firing count."""
+        """Sets the gradients of half the squared error. Returns the error and each latent's firing count."""
         with torch.enable_grad():
             values = codes.values.detach().requires_grad_()
             guess = self._decode(Codes(values, codes.indices))
@@ -219,3 +217,14 @@ class SaeTrainer:
             state["exp_avg"].masked_fill_(dead, 0)
             # A typical second moment, since one near zero would make the first steps enormous.
             torch.where(dead, state["exp_avg_sq"].mean(0), state["exp_avg_sq"], out=state["exp_avg_sq"])
+
+
+def shuffled_batches(tokens: Tensor, size: int, count: int, seed: int) -> Iterator[Tensor]:
+    """`count` batches of `size` rows, using every row once before any is used again."""
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.empty(0, dtype=torch.long, device=tokens.device)
+    for _ in range(count):
+        while len(order) < size:
+            order = torch.cat([order, torch.randperm(len(tokens), generator=generator).to(tokens.device)])
+        yield tokens[order[:size]]
+        order = order[size:]
