@@ -1,0 +1,1 @@
+"""Protocols and reports: what each defence really buys."""

@@ -1,0 +1,1 @@
+"""One module for each family of defence. `evaluation.defence.KINDS` names them."""

@@ -1,0 +1,85 @@
+"""Images on their way through an evaluation. They stay on disk until a batch is wanted."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor
+
+from pixelwall.attacks.batch import BATCH_PIXELS, read_picture, stack_pictures
+from pixelwall.attacks.journal import file_digest
+from pixelwall.core.errors import ImageError, UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    path: Path
+    picture: str
+    """Shared by every version of one photo."""
+    side: int | None = None
+    """The centre square is resized to this. None keeps the file's own pixels."""
+    label: int | None = None
+    twin: "Sample | None" = None
+    """The clean image that this one was made from."""
+    target: "Sample | None" = None
+    """What a transfer attack makes it look like."""
+    prompt: str | None = None
+    """The one prompt that it was made for."""
+    outcome: Mapping[str, Any] = field(default_factory=dict)
+    """What the attack harness found: `success`, `linf` and `l2`."""
+
+    def read(self) -> Image:
+        try:
+            return read_picture(self.path, self.side)
+        except ImageError as error:
+            raise UsageError(f"{self.path}: {error}") from error
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        return (self.side, self.side) if self.side else self.read().size
+
+    @cached_property
+    def digest(self) -> str:
+        return f"{file_digest(self.path)} {self.side}"
+
+
+class Images(tuple[Sample, ...]):
+    """Samples in a fixed order."""
+
+    def pictures(self) -> Iterator[Image]:
+        return (sample.read() for sample in self)
+
+    def pixels(self) -> Tensor:
+        """All of them as [B,3,H,W] in [0,1], on the CPU."""
+        if len({sample.size for sample in self}) != 1:
+            raise UsageError("this step needs images of one size; set `size` on the data set")
+        return stack_pictures(list(self.pictures()))
+
+    def twins(self) -> "Images":
+        return self._related("clean twin", (sample.twin for sample in self))
+
+    def targets(self) -> "Images":
+        return self._related("target picture", (sample.target for sample in self))
+
+    def batches(self, size: int) -> Iterator["Images"]:
+        """Runs of images of one shape, in order. Large images make smaller batches."""
+        for (width, height), run in groupby(self, key=lambda sample: sample.size):
+            count = max(1, min(size, 2 * BATCH_PIXELS // (width * height)))
+            while batch := Images(islice(run, count)):
+                yield batch
+
+    @property
+    def digests(self) -> list[str]:
+        return [sample.digest for sample in self]
+
+    def _related(self, what: str, related: Iterable[Sample | None]) -> "Images":
+        found = []
+        for sample, other in zip(self, related, strict=True):
+            if other is None:
+                raise UsageError(f"{sample.path} has no {what}, which this study needs")
+            found.append(other)
+        return Images(found)
