@@ -1,0 +1,1 @@
+"""Ways to undo an attack: on the pixels, or inside the model."""
