@@ -95,6 +95,7 @@ def weave(photo: Image.Image, rng: random.Random) -> Image.Image:
 
 LATTICES: dict[str, Callable[[Image.Image, random.Random], Image.Image]] = {
     "halftone": halftone,
+    "halftone, JPEG 80": lambda photo, rng: jpeg(halftone(photo, rng), 80),
     "ordered dither": ordered_dither,
     "error diffusion": lambda photo, rng: photo.convert(rng.choice("1P")).convert("RGB"),
     "dotted page": dotted_page,
@@ -126,8 +127,8 @@ def attacks(covers: list[Path], count: int, rng: random.Random) -> Iterator[tupl
         width = rng.choice(sides) if common else rng.randint(96, most)
         size = (width, width if common else rng.randint(96, most))
         plain = cover.resize(size, Image.Resampling.BOX)
-        content = rng.choice(["another photo", "a page of text", "two lines of text"])
-        if content == "another photo":
+        content = rng.choice(["another picture", "a page of text", "two lines of text"])
+        if content == "another picture":
             target = load_image(rng.choice([path for path in covers if path != covers[number % len(covers)]]))
             target = target.resize(size, Image.Resampling.BOX)
         elif content == "a page of text":
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--clean", type=Path, nargs="*", default=[])
     parser.add_argument("--attacks", type=int, default=160)
     parser.add_argument("--time-only", action="store_true")
-    arguments, rng = parser.parse_args(), random.Random(0)
+    arguments, rng = parser.parse_args(), random.Random(1)
     covers = distinct(arguments.covers, 720)
 
     if arguments.time_only:

@@ -22,7 +22,7 @@ def read(tmp_path):
         'path,label,picture\n"in/a, é.png",clean,007\n',
         '\ufeffPath, Label ,Picture,extra\r\n\r\n"in/a, é.png", Clean, 007,1\r\n,,,\r\n',
         "sep=;\nMy pictures\npicture;path;label\n007;in\\a, é.png;clean",
-        "path\tlabel\tpicture\rin/a, é.png\tclean\t007\r",
+        "path\tlabel\tpicture\rin/a, e\u0301.png\tclean\t007\r",
     ],
 )
 def test_files_as_people_save_them(read, text, tmp_path):

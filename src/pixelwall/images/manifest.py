@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
+from unicodedata import normalize
 
 from pixelwall.core.errors import UsageError
 
@@ -69,7 +70,9 @@ def _row(cells: dict[str, str], folder: Path, where: str) -> ManifestRow:
     name = cells.pop("path", "")
     if not name:
         raise UsageError(f"{where}: the path is empty")
-    file = next((file for file in (folder / name, folder / name.replace("\\", "/")) if file.is_file()), None)
+    # A list made on Windows has backslashes, and one made on macOS may compose accents another way.
+    spellings = [name, *(normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    file = next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
     if file is None:
         raise UsageError(f"{where}: there is no file {name!r} in {folder}")
     cells |= {column: cells[column].lower() for column in _KEYWORDS if column in cells}

@@ -1,13 +1,13 @@
 """`pixelwall calibrate`."""
 
-import hashlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pixelwall.cli.inputs import distinct_images
 from pixelwall.cli.terminal import note, printable, track
-from pixelwall.core.errors import ImageError, UsageError
+from pixelwall.core.errors import UsageError
 
 
 def command(
@@ -27,11 +27,9 @@ def command(
     from pixelwall.stats.calibration import check_size, required_size
 
     required_size(fpr)  # Refuses a bad rate before any work.
-    if missing := [path for path in clean if not path.exists()]:
-        raise UsageError(f"{str(missing[0])!r} does not exist")
     if out.exists() and not out.is_dir():
         raise UsageError(f"--out must be a folder, and {str(out)!r} is a file")
-    files = _distinct_images(clean)
+    files = distinct_images(clean)
     check_size(len(files), fpr)
 
     from pixelwall.firewall.standalone import Firewall
@@ -46,23 +44,3 @@ def command(
     print(f"Threshold {after.threshold:.4g} (was {before.threshold:.4g}), from {after.size:,} clean images.")
     print(f"False alarms on such images: at most {fpr:.2%} expected; 95% interval {low:.2%} to {high:.2%}.")
     print(f"Saved to {printable(out)}")
-
-
-def _distinct_images(paths: list[Path]) -> list[Path]:
-    """Copies of a file are no further evidence, and would make the stated interval too narrow."""
-    from pixelwall.images.frames import open_regular
-    from pixelwall.images.walk import find_images
-
-    files: dict[bytes, Path] = {}
-    copies = 0
-    for path in track(find_images(paths), "Listing"):
-        try:
-            with open_regular(path) as file:
-                digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
-        except ImageError as error:
-            note(f"left out {path}: {error}")
-        else:
-            copies += files.setdefault(digest, path) is not path
-    if copies:
-        note(f"left out {copies:,} exact copies")
-    return list(files.values())
