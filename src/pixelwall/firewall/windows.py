@@ -16,6 +16,7 @@ from pixelwall.core.engine import Measurement
 from pixelwall.core.errors import DetectorError
 from pixelwall.core.settings import describe_invalid
 from pixelwall.core.verdict import Box
+from pixelwall.detectors.adapter import Adapter
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
@@ -64,6 +65,9 @@ class WindowViews:
         screen.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         model = detector.record.model
         backbone = Backbone(model.id, model.revision, rows.layers, settings.mean, settings.std)
+        for part in detector.parts:
+            if isinstance(part, Adapter):
+                backbone.adapt(part())
         return cls(WindowNet(backbone.place(device, dtype), rows, screen, settings), device)
 
     def allowance(self, pixels: int) -> float:

@@ -25,8 +25,9 @@ def noise_field(rng: Generator, size: tuple[int, int], grain: float, channels: i
 def added_noise(picture: Image.Image, rng: Generator) -> Image.Image:
     pixels = np.asarray(picture, np.float32)
     strength = log_uniform(rng, 2, 28)
-    noise = noise_field(rng, picture.size, pick(rng, (1, 1, 1, rng.uniform(1, 4))), pick(rng, (1, 3, 3)))
     shape = pick(rng, ("gaussian", "uniform", "signs", "clipped", "specks"), (4, 2, 1, 1, 1))
+    grain = pick(rng, (1, rng.uniform(1, 4)), (3, 1)) if shape == "gaussian" else 1
+    noise = noise_field(rng, picture.size, grain, pick(rng, (1, 3, 3)))
     if shape == "specks":
         return to_picture(np.where(abs(noise) > rng.uniform(1.8, 3), 255 * (noise > 0), pixels))
     if shape == "uniform":
@@ -100,7 +101,7 @@ def painted(picture: Image.Image, rng: Generator) -> Image.Image:
     count = int(picture.width * picture.height / max(16, width * length))
     x, y = rng.integers(0, picture.width, count), rng.integers(0, picture.height, count)
     angle = noise_field(rng, picture.size, 40, 1)[y, x, 0] + rng.normal(0, rng.uniform(0, 0.6), count)
-    tint = rng.normal(0, rng.uniform(2, 20), (count, 3)) + rng.normal(0, rng.uniform(2, 20), (count, 1))
+    tint = rng.normal(0, rng.uniform(1, 12), (count, 3)) + rng.normal(0, rng.uniform(2, 20), (count, 1))
     strokes = np.stack([x, y, x + length * np.cos(angle), y + length * np.sin(angle)], 1)
     for stroke, colour in zip(
         strokes.tolist(), (pixels[y, x] + tint).clip(0, 255).astype(int).tolist(), strict=True

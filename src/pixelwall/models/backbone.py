@@ -1,8 +1,9 @@
 """The small ViT under a window detector, built only as deep as the last layer read."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = {layer: _block_index(layer) for layer in layers}
-        self.model = _load(name, revision, depth=max(self.blocks.values()) + 1)
+        self.model: Any = _load(name, revision, depth=max(self.blocks.values()) + 1)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.width: int = self.model.config.hidden_size
@@ -41,6 +42,24 @@ class Backbone(nn.Module):
         """Moves it, keeping the normalisation in float32 so that no grey level is lost."""
         self.model.to(dtype)
         return self.to(device)
+
+    def adaptable(self) -> dict[str, nn.Parameter]:
+        """The weights that an adapter may change, under names that do not depend on transformers' own."""
+        weights = {"patches": self.model.embeddings.patch_embeddings.projection.weight}
+        for index, block in enumerate(self.model.encoder.layer):
+            weights |= {
+                f"vision.{index}.mlp.in": block.mlp.fc1.weight,
+                f"vision.{index}.mlp.out": block.mlp.fc2.weight,
+            }
+        return weights
+
+    @torch.no_grad()
+    def adapt(self, changes: Mapping[str, Tensor]) -> None:
+        weights = self.adaptable()
+        for name, change in changes.items():
+            if name not in weights or weights[name].flatten(1).shape != change.shape:
+                raise ModelError(f"the detector changes a weight {name!r} that its model does not have")
+            weights[name] += change.view_as(weights[name])
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         hidden = self.model.embeddings(((pixels - self.mean) / self.std).to(self.model.dtype))

@@ -64,11 +64,8 @@ class Build:
             model, windows = recipe.backbone, recipe.windows
             examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs)
             backbone = Backbone(model.id, model.revision, recipe.layers, windows.mean, windows.std)
-            backbone.place(self.device, fast_dtype(self.device))
-            parts = Training(recipe, examples, backbone, self.device, self.workers).run(
-                self.work / "checkpoint.pt"
-            )
-            screen = parts.pop("screen")
+            training = Training(recipe, examples, backbone, self.device, self.workers)
+            trained = training.run(self.work / "checkpoint.pt")
             # Placeholders that no picture can match, so that a candidate cannot be used as it stands.
             record = DetectorRecord(
                 model=model,
@@ -78,8 +75,8 @@ class Build:
                 probe=Probe(score=1e9, tolerance=0),
             )
             with atomic_folder(candidates) as staged:
-                for name, scorer in parts.items():
-                    Detector(record, [scorer.half(), screen.half()]).save(staged / name)
+                for name, parts in trained.items():
+                    Detector(record, [part.half() for part in parts]).save(staged / name)
         return candidates
 
     def calibrate(self) -> Path:
@@ -91,7 +88,9 @@ class Build:
             detector = detector.with_record(preprocessing=settings.model_dump(mode="json"))
             engine = self._engine(detector)
             detector = detector.with_record(probe=make_probe(engine, _PROBE_TOLERANCE))
-            Firewall(detector, engine).calibrated(self._clean("calibrate"), recipe.fpr).save(out)
+            detector = Firewall(detector, engine).calibrated(self._clean("calibrate"), recipe.fpr)
+            # Nothing is lost: the candidate was saved in half precision.
+            Detector(detector.record, [part.half() for part in detector.parts]).save(out)
         return out
 
     def _engine(self, detector: Detector) -> WindowViews:

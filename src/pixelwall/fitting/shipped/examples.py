@@ -57,7 +57,7 @@ class Examples:
         pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
         cover = np.zeros((self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
         for row in range(self.pairs):
-            pair = pick(rng, (self._perturbed, self._patched, self._noise), (82, 16, 2))(rng)
+            pair = pick(rng, (self._perturbed, self._patched, self._noise), (86, 12, 2))(rng)
             history = draw_history(rng, pair.harshness)
             pixels[0, row], pixels[1, row] = history(pair.attacked), history(pair.twin)
             pixels[2, row] = draw_history(rng, 1)(self._hard_clean(rng))
@@ -67,12 +67,11 @@ class Examples:
     def _perturbed(self, rng: Generator) -> Pair:
         index = rng.integers(len(self.stored["eps"]))
         attacked, twin = self.stored["attacked"][index], self.stored["clean"][index]
-        strength = float(self.stored["eps"][index])
-        if strength >= 8 and rng.random() < 0.15:  # Faded, it stands for attacks that minimise their norm.
-            fade = rng.uniform(0.3, 0.9)
-            attacked = np.asarray(to_picture(twin + fade * (attacked.astype(np.float32) - twin)))
-            strength *= fade
-        harshness = min(1.0, max(0.0, (strength - 2.5) / 12))
+        change, eps = attacked.astype(np.float32) - twin, float(self.stored["eps"][index])
+        if eps >= 8 and rng.random() < 0.45:
+            change = _restyled(rng, change, eps)
+            attacked = np.asarray(to_picture(twin + change))
+        harshness = float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
         smallest = min(1 - 0.55 * harshness, SIDE / len(twin))
         scale = pick(rng, (1.0, SIDE / len(twin), log_uniform(rng, smallest, 2.3)), (4, 2, 4))
         pictures = [Image.fromarray(attacked), Image.fromarray(twin)]
@@ -145,3 +144,13 @@ class Examples:
             left, top = (int(value) for value in rng.integers(-10, background.width, 2))
             background.paste(item, (left, top), item)
         return background
+
+
+def _restyled(rng: Generator, change: np.ndarray, eps: float) -> np.ndarray:
+    """The same pattern at another strength, and with more of it in brightness than in colour.
+
+    Attacks on models larger than ours vary in both, and it is brightness that survives compression.
+    """
+    grey = change @ np.full((3, 1), 1 / 3, np.float32)
+    change = grey + rng.uniform(0.25, 1) * (change - grey)
+    return (change * (eps * rng.uniform(0.3, 0.75) / max(0.5, change[::3, ::3].std()))).clip(-eps, eps)

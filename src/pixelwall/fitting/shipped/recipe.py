@@ -15,20 +15,22 @@ class Recipe(Settings):
 
     rendered: int = 400
     """Training pictures of each rendered kind."""
-    attack_batches: int = 108
+    attack_batches: int = 63
     attack_batch: int = 128
     attack_effort: float = 1.0
 
-    sae: SaeConfig = SaeConfig(latents=4096, k=32, steps=300)
+    sae: SaeConfig = SaeConfig(latents=4096, k=32, steps=200)
     counted: int = 256
     """Features a layer in the paper's count."""
-    rows: int = 768
-    steps: int = 7000
+    rows: int = 512
+    adapter_rank: int = 96
+    adapter_rate: float = 4e-4
+    steps: int = 6000
     pairs: int = 48
     """A step's attacked windows. It has twice as many clean ones."""
     learning_rate: float = 4e-3
 
-    scorer: str = "sae-start"
+    scorer: str = "adapted"
     """The candidate to ship."""
     windows: WindowSettings = WindowSettings(
         searches=(

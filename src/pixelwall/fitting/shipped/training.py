@@ -1,5 +1,6 @@
 """Trains the screen and the candidate token scorers on the same stream of examples."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval, parametrize
 
-from pixelwall.detectors.count import CountScorer
+from pixelwall.detectors.adapter import Adapter, AdapterConfig
 from pixelwall.detectors.from_sae import count_scorer, row_scorer
+from pixelwall.detectors.part import Part
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.detectors.window_net import token_grid
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _SPANS = (6, 3, 8)
 """Of each kind's smallest search, in tokens."""
-_CHECKPOINT_EVERY = 500
+_CHECKPOINT_EVERY = 250
 
 
 class Training:
@@ -38,19 +40,35 @@ class Training:
         self, recipe: Recipe, examples: Examples, backbone: Backbone, device: torch.device, workers: int
     ) -> None:
         self.recipe, self.examples, self.backbone = recipe, examples, backbone
-        self.device, self.workers = device, workers
+        self.device, self.dtype, self.workers = device, fast_dtype(device), workers
+        paths = {weight: path for path, weight in backbone.named_parameters()}
+        self._paths = {name: paths[weight] for name, weight in backbone.adaptable().items()}
+        # An adapter's changes are added in float32, here as at load.
+        self._originals = {
+            name: weight.to(device, copy=True) for name, weight in backbone.adaptable().items()
+        }
+        backbone.place(device, self.dtype)
 
-    def run(self, checkpoint: Path) -> dict[str, Screen | RowScorer | CountScorer]:
-        """The screen and each candidate by name, going on from the checkpoint if there is one."""
+    def run(self, checkpoint: Path) -> dict[str, list[Part]]:
+        """The parts of each candidate detector, going on from the checkpoint if there is one."""
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         saes, features = self._select_features()
-        refined = row_scorer(saes, features, response="ramp", normalise=True, kinds=KINDS)
-        rows = {"sae-start": self._rescaled(refined), "random-start": RowScorer(refined.config)}
+        refined = self._rescaled(row_scorer(saes, features, response="ramp", normalise=True, kinds=KINDS))
+        rows = {
+            "sae-start": refined,
+            "random-start": RowScorer(refined.config),
+            "adapted": copy.deepcopy(refined),
+        }
+        shapes = {name: weight.flatten(1).shape for name, weight in self.backbone.adaptable().items()}
+        adapter = Adapter(AdapterConfig.model_validate({"shapes": shapes, "rank": recipe.adapter_rank}))
         screen = _trainable(Screen(ScreenConfig(kinds=KINDS)))
-        self._descend(nn.ModuleDict(rows), screen, checkpoint)
+        self._descend(nn.ModuleDict(rows), adapter, screen, checkpoint)
+        screen = _folded(screen)
         best = {layer: indices[: recipe.counted] for layer, indices in features.items()}
-        return {"screen": _folded(screen), **rows, "count": count_scorer(saes, best)}
+        candidates: dict[str, list[Part]] = {name: [scorer, screen] for name, scorer in rows.items()}
+        candidates["adapted"].append(adapter)
+        return candidates | {"count": [count_scorer(saes, best)]}
 
     def _batches(self, indices: range) -> Iterator[Batch]:
         for pixels, cover in in_parallel(self.examples.batch, indices, self.workers):
@@ -91,12 +109,19 @@ class Training:
             layer.weights.weight /= scorer.config.rows
         return scorer
 
-    def _descend(self, rows: nn.ModuleDict, screen: Screen, checkpoint: Path) -> None:
-        recipe, dtype = self.recipe, fast_dtype(self.device)
-        models = nn.ModuleList([screen, rows]).to(self.device, memory_format=torch.channels_last)
-        optimiser = torch.optim.AdamW(
-            models.parameters(), recipe.learning_rate, (0.9, 0.98), weight_decay=0.05
-        )
+    def _adapted_tokens(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
+        weights = {
+            self._paths[name]: (self._originals[name] + change.view_as(self._originals[name])).to(self.dtype)
+            for name, change in adapter().items()
+        }
+        return torch.func.functional_call(self.backbone, weights, pixels)
+
+    def _descend(self, rows: nn.ModuleDict, adapter: Adapter, screen: Screen, checkpoint: Path) -> None:
+        recipe = self.recipe
+        models = nn.ModuleList([screen.to(memory_format=torch.channels_last), rows, adapter]).to(self.device)  # type: ignore[call-overload]
+        rates = (recipe.learning_rate, recipe.learning_rate, recipe.adapter_rate)
+        groups = [{"params": list(model.parameters())} for model in models]
+        optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.05)
         start = 0
         if checkpoint.exists():
             saved = torch.load(checkpoint, self.device, weights_only=True)
@@ -105,27 +130,24 @@ class Training:
             start = saved["step"]
         for step, (pixels, cover) in enumerate(self._batches(range(start, recipe.steps)), start + 1):
             progress = (step - 0.5) / recipe.steps
-            optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(
-                progress / 0.03, 1, (1 - progress) / 0.7
-            )
-            tokens = self.backbone(pixels)
-            with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-                logits = {"screen": screen(pixels)} | {
-                    name: token_grid(s(tokens)) for name, s in rows.items()
-                }
+            for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                group["lr"] = rate * min(progress / 0.03, 1, (1 - progress) / 0.7)
+            frozen, adapted = self.backbone(pixels), self._adapted_tokens(adapter, pixels)
+            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                logits = {"screen": screen(pixels)}
+                for name, scorer in rows.items():
+                    logits[name] = token_grid(scorer(adapted if name == "adapted" else frozen))
             losses = {name: _loss(values, cover) for name, values in logits.items()}
             optimiser.zero_grad()
             torch.stack(list(losses.values())).sum().backward()
-            for model in (screen, *rows.values()):
+            for model in (screen, adapter, *rows.values()):
                 nn.utils.clip_grad_norm_(model.parameters(), 2.0)
             optimiser.step()
             if step % _CHECKPOINT_EVERY == 0 or step == recipe.steps:
                 log.info("step %d: %s", step, {name: round(loss.item(), 3) for name, loss in losses.items()})
+                state = {"models": models.state_dict(), "optimiser": optimiser.state_dict(), "step": step}
                 with atomic_file(checkpoint) as staged:
-                    torch.save(
-                        {"models": models.state_dict(), "optimiser": optimiser.state_dict(), "step": step},
-                        staged,
-                    )
+                    torch.save(state, staged)
 
 
 def _loss(logits: Tensor, cover: Tensor) -> Tensor:
