@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,15 @@ KINDS = {
     "firewall": "pixelwall.evaluation.defences.firewall:SavedDetector",
     "fitted": "pixelwall.evaluation.defences.fitted:Fitted",
     "loop": "pixelwall.evaluation.defences.loop:Loop",
+    "repairer": "pixelwall.evaluation.defences.repairs:RepairAction",
+    "purifier": "pixelwall.evaluation.defences.repairs:Purifier",
+    "blur": "pixelwall.evaluation.defences.repairs:Blur",
+    "jpeg": "pixelwall.evaluation.defences.repairs:Jpeg",
+    "diffpure": "pixelwall.evaluation.defences.repairs:DiffPure",
+    "eigenshield": "pixelwall.evaluation.defences.eigenshield:EigenShield",
+    "uniguard": "pixelwall.evaluation.defences.vlm_guards:UniGuard",
+    "projector-training": "pixelwall.evaluation.defences.vlm_guards:ProjectorTraining",
+    "cider": "pixelwall.evaluation.defences.vlm_guards:Cider",
 }
 """A config's `kind`, and the class that reads the rest of its table. A config may also name its own class."""
 
@@ -73,6 +82,8 @@ class Source:
     attacks: tuple[str, ...]
     folder: Path
     """Private to these settings and this data. Keep fitted weights here, and a rerun can skip the fitting."""
+    defaults: Mapping[str, Any]
+    """What the study lends to attacks, such as its model."""
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +94,7 @@ class Source:
 
     def attacked(self) -> dict[str, Images]:
         """By attack. Each sample knows its `twin` and `label`."""
-        return {name: self.lab.attacked(self.data, name, "fit") for name in self.attacks}
+        return {name: self.lab.attacked(self.data, name, "fit", self.defaults) for name in self.attacks}
 
 
 class DefenceSpec(Settings):
@@ -98,4 +109,8 @@ class DefenceSpec(Settings):
 
     def uses(self) -> tuple[str, ...]:
         """The other defences of the config that this one is made from."""
+        return ()
+
+    def reads(self) -> tuple[str, ...]:
+        """The data sets, besides its source, whose `fit` split it learns from."""
         return ()

@@ -43,8 +43,13 @@ class Sample:
         return (self.side, self.side) if self.side else self.read().size
 
     @cached_property
+    def content(self) -> str | None:
+        return file_digest(self.path)
+
+    @property
     def digest(self) -> str:
-        return f"{file_digest(self.path)} {self.side}"
+        """Equal for samples that give the same pixels."""
+        return f"{self.content} {self.side}"
 
 
 class Images(tuple[Sample, ...]):
