@@ -38,7 +38,7 @@ def around(hot: Cells, size: tuple[int, int]) -> Cells | None:
 
 
 def blot(hot: Cells, region: Box, size: tuple[int, int]) -> Cells | None:
-    """The hot cells joined to the region, and one more all round. None if that is no patch, but most of it."""
+    """The hot cells joined to the region, and one more all round. None if too many for a patch."""
     named = _cells_of(region, hot.shape[0], hot.shape[1], size)
     grown = ndimage.maximum_filter(ndimage.binary_propagation(named, mask=hot), 3)
     return grown if 0 < grown.mean() < _MOSTLY else None

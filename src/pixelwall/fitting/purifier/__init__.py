@@ -1,0 +1,1 @@
+"""Rebuilds the shipped purifier: `python -m pixelwall.fitting.purifier --help`."""
