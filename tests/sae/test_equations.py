@@ -97,8 +97,9 @@ def test_threshold(scores, alpha):
 
 @pytest.mark.parametrize(("latents", "k"), [(32_768, 64), (4096, 32), (1000, 3), (97, 5), (8, 8)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_grouped_top_k_is_exact(latents, k, dtype):
-    scores = torch.randn(9, latents, generator=torch.Generator().manual_seed(0)).to(dtype)
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_grouped_top_k_is_exact(latents, k, dtype, device):
+    scores = torch.randn(9, latents, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     scores[0, :k] += 9  # Neighbours, which fall in different groups.
     scores[1, :: max(1, latents // 16)] += 9  # All in one group.
     values, indices = top_k(scores, k)

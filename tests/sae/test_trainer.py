@@ -51,11 +51,16 @@ def test_gradients_match_autograd():
 
 
 def test_revives_dead_latents():
-    tokens = sparse_tokens()
-    tokens[:, 4:] *= 0.01  # Most random directions now see next to nothing.
-    left, revived = (trained(tokens, latents=512, dead_after=4096, revive=on).stats() for on in (False, True))
-    assert left.dead_share > 0.2
-    assert revived.dead_share < 0.75 * left.dead_share
+    def after_losing_most(revive):
+        trainer = SaeTrainer(16, SaeConfig(latents=64, k=4, steps=150, dead_after=1024, revive=revive))
+        trainer._encoder[16:] = 0
+        for batch in shuffled_batches(sparse_tokens(), 256, 150, 0):
+            trainer.step(batch)
+        return trainer.stats()
+
+    left, revived = after_losing_most(False), after_losing_most(True)
+    assert left.dead_share >= 0.75 and revived.dead_share < 0.3
+    assert revived.explained_variance > left.explained_variance
 
 
 def test_folders_round_trip_in_sparsifys_layout(tmp_path):

@@ -67,7 +67,7 @@ class Guard:
         release(self.adapter.family, self.handle)
 
     def handle(self, call: Call) -> Any:
-        """Runs one call and stops it if an image is flagged. Another action overrides this and catches the error."""
+        """Runs one call, stopping it if an image is flagged. Other actions override this to catch that."""
         inputs, self._local.scores = call.inputs, {}
         for key in _UNSCORED:
             if (value := inputs.get(key)) is not None and len(value):
@@ -86,7 +86,7 @@ class Guard:
         scores = self._scorer(found).tolist()
         if not all(map(math.isfinite, scores)):
             raise DetectorError("the detector gave a score that is not a number")
-        # Sorted, so that a row is left with its worst view: clean images beside an attacked one cannot hide it.
+        # Sorted, so that a row keeps its worst view: clean images beside an attacked one cannot hide it.
         by_row = self._local.scores = dict(sorted(zip(self.adapter.family.rows(inputs), scores, strict=True)))
         if flagged := [
             row for row, score in by_row.items() if score > self.detector.record.calibration.threshold
@@ -100,7 +100,7 @@ class Guard:
                 check_probe(engine.measure([probe_picture()])[0].score, record.probe)
         except (ModelError, DetectorError, RuntimeError, ValueError, KeyError) as error:
             raise DetectorError(
-                f"this detector is for {record.model.id} and does not work on this model ({error}); {self._advice}"
+                f"this detector is for {record.model.id}, not this model ({error}); {self._advice}"
             ) from error
 
     def _other_preprocessing(self, problem: str) -> DetectorError:

@@ -44,7 +44,7 @@ class Pair(NamedTuple):
 def attack_pictures(
     pictures: Iterable[Image.Image], encoders: Sequence[Encoder], device: torch.device, steps: int, seed: int
 ) -> Iterator[Pair]:
-    """Each picture's centre square, pushed towards another picture. Batches take turns among the encoders."""
+    """Each picture's centre square, pushed towards another picture. The encoders take turns."""
     squares = (ImageOps.fit(picture, (SIDE, SIDE)) for picture in pictures)
     for turn, (recipe, encoder) in enumerate(zip(cycle(_RECIPES), cycle(encoders))):
         if not (batch := list(islice(squares, _BATCH))):
@@ -58,7 +58,7 @@ def attack_pictures(
 
 
 def with_variants(pairs: Sequence[Pair], seed: int) -> Iterator[Pair]:
-    """Each pair, then a copy that is weakened or tiled with others. Both of its sides share one file history."""
+    """Each pair, then a copy that is weakened or tiled with others, with one file history for both sides."""
     rng = np.random.default_rng(seed)
     for index, pair in enumerate(pairs):
         yield pair

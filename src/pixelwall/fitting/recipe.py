@@ -59,7 +59,7 @@ class Recipe:
         if (fitted := min(count // 2, count - calibration, MOST_TO_FIT)) < FEWEST_TO_FIT:
             needed = max(calibration, FEWEST_TO_FIT) + FEWEST_TO_FIT
             raise UsageError(
-                f"fitting at a false-alarm rate of {self.fpr:g} needs at least {needed} clean images, and there "
+                f"a false-alarm rate of {self.fpr:g} needs at least {needed} clean images, and there "
                 f"are {count}; add images or ask for a higher rate"
             )
         return fitted

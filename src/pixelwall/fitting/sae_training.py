@@ -191,7 +191,7 @@ def _resume(file: Path, run: dict[str, Any], trainers: dict[str, SaeTrainer]) ->
             before = json.loads(notes["run"])
             if changed := [key for key, value in run.items() if before.get(key) != value]:
                 raise UsageError(
-                    f"{file} is from a run with {changed[0]}={before.get(changed[0])}, not {run[changed[0]]}; "
+                    f"{file} was made with {changed[0]}={before.get(changed[0])}, not {run[changed[0]]}; "
                     "repeat that run's settings, or remove the file to start again"
                 )
             for layer, trainer in trainers.items():

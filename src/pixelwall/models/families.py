@@ -48,7 +48,7 @@ def _blocks(root: nn.Module) -> list[nn.Module]:
 class Family:
     """A plain vision transformer: one view a batch row, and class or register tokens before the patches."""
 
-    tower_paths: ClassVar[tuple[str, ...]] = ("vision_model", "")
+    tower_paths: ClassVar[tuple[str, ...]] = ("vision_model",)
     projector_paths: ClassVar[tuple[str, ...]] = ()
     """From the tower to the language model, in order."""
     language_path: ClassVar[str | None] = None
@@ -57,7 +57,7 @@ class Family:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.base = getattr(model, "base_model", model)
-        self.tower: Any = _first_submodule(self.base, self.tower_paths)
+        self.tower: Any = _first_submodule(self.base, self.tower_paths) or self.base
         self._stages: list[tuple[Stage, nn.Module]] = [("vision", self.tower)]
         self.points = self._block_points("vision", self.tower)
         if self.projector_paths:

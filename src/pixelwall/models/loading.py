@@ -73,7 +73,7 @@ def load_model(
 
 def _unsupported(kind: str) -> ModelError:
     return ModelError(
-        f"models of type {kind!r} are not supported. These are: timm's vision transformers, and transformers' "
+        f"models of type {kind!r} are not supported. These are: timm's ViTs, and transformers' "
         + ", ".join(FAMILIES)
     )
 
@@ -88,7 +88,7 @@ def _locate(name: str, revision: str | None) -> tuple[str, str | None, dict[str,
         config = json.loads(file.read_bytes())
     except (OSError, ValueError, TypeError) as error:
         raise ModelError(
-            f"cannot find the model {name}: give a hub name such as facebook/dinov2-small, or a folder with a "
+            f"cannot find the model {name}: give a hub name such as facebook/dinov2-small or a folder with "
             f"config.json ({str(error).splitlines()[0]})"
         ) from error
     return (str(Path(name).resolve()), None, config) if local else (name, file.parent.name, config)

@@ -105,7 +105,7 @@ def mean_and_std(settings: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def squeezed(picture: Image.Image) -> Image.Image:
-    """The picture, with its longer side shrunk if it is past `MAX_ASPECT`, so that it can still be scanned."""
+    """The picture, with its longer side shrunk if past `MAX_ASPECT`, so that it can still be scanned."""
     longest = MAX_ASPECT * min(picture.size)
     if max(picture.size) <= longest:
         return picture

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ class Vlm(Family):
     """A model whose prompt holds one placeholder for each projected image token. As it stands, LLaVA."""
 
     tower_paths = ("vision_tower",)
-    projector_paths: Any = ("multi_modal_projector",)
-    language_path: Any = "language_model"
+    projector_paths: ClassVar[tuple[str, ...]] = ("multi_modal_projector",)
+    language_path = "language_model"
 
     def prompt(self, processor: Any, text: str) -> str:
         """The prompt for one image and this text."""

@@ -1,5 +1,7 @@
 """The top-k sparse autoencoder, with the parameter names and arithmetic of sparsify's."""
 
+import warnings
+from functools import cache
 from typing import NamedTuple, Self
 
 import torch
@@ -11,6 +13,8 @@ from pixelwall.core.errors import UsageError
 # Pre-activations held at once. On a CPU they should stay in cache; a GPU needs more to stay busy.
 _CHUNK_CPU = 1 << 22
 _CHUNK_GPU = 1 << 28
+# Below these, compiling the kernel costs more than it saves; above, an index does not fit in 16 bits.
+_KERNEL_LATENTS = (16_384, 32_768, 65_536)
 
 
 class Codes(NamedTuple):
@@ -34,12 +38,37 @@ def top_k(scores: Tensor, k: int) -> Codes:
         size *= 2
     if size < 4:
         return Codes(*scores.topk(k, sorted=False))
+    if (
+        scores.is_cuda
+        and not scores.requires_grad
+        and _kernel_works(latents, k, size, scores.dtype, scores.device)
+    ):
+        from pixelwall.sae.triton_topk import top_k_indices
+
+        indices = top_k_indices(scores, k, size)
+        return Codes(scores.gather(1, indices), indices)
     groups = latents // size
     grid = scores.view(tokens, size, groups)
     best = grid.amax(1).topk(k, sorted=False).indices
     candidates = grid.gather(2, best[:, None].expand(-1, size, -1)).flatten(1)
     values, places = candidates.topk(k, sorted=False)
     return Codes(values, places // k * groups + best.gather(1, places % k))
+
+
+@cache
+def _kernel_works(latents: int, k: int, size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the Triton kernel suits this shape, builds on this machine, and agrees with `topk`."""
+    if latents not in _KERNEL_LATENTS or k.bit_count() != 1 or k < 2 or dtype.itemsize != 2:
+        return False
+    try:
+        from pixelwall.sae.triton_topk import top_k_indices
+
+        scores = torch.arange(2 * latents, device=device).tan().view(2, latents).to(dtype)
+        found = scores.gather(1, top_k_indices(scores, k, size))
+    except Exception as error:  # Triton is missing or old, or has no C compiler.
+        warnings.warn(f"top-k runs without its Triton kernel: {error}", stacklevel=2)
+        return False
+    return torch.equal(found, scores.topk(k).values)
 
 
 def encode(centred: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> Codes:

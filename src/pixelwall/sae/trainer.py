@@ -19,6 +19,11 @@ from pixelwall.sae.topk import Codes, TopKSae, encode
 
 _SMOOTHING = 0.9
 """Of the running sums behind the explained variance: about the last ten batches count."""
+_ENCODER_RATE = 0.25
+"""As a share of the decoder's. At the same rate, the encoder soon starves half of the latents."""
+_REVIVED_SHARE = 1 / 64
+"""The most latents revived in one step."""
+_TYPICAL_ROWS = 256
 
 
 class SaeConfig(Settings):
@@ -29,7 +34,7 @@ class SaeConfig(Settings):
     steps: PositiveInt = 300
     """The length of the learning-rate schedule."""
     learning_rate: PositiveFloat | None = None
-    """Adam's peak rate. By default it is set from the width and the number of steps."""
+    """Adam's peak rate for the decoder. By default it is set from the width and the number of steps."""
     dead_after: PositiveInt | None = None
     """Tokens without firing that make a latent dead. By default, an average one fires 200 times in them."""
     revive: bool = True
@@ -62,18 +67,22 @@ class SaeTrainer:
         self._dtype = fast_dtype(self._device)
         self._processes = distributed.get_world_size() if distributed.is_initialized() else 1
         self._dead_after = config.dead_after or 200 * config.latents // config.k
-        self._peak_rate = config.learning_rate or 0.06 / math.sqrt(width * max(1, config.steps / 300))
+        self._peak_rate = config.learning_rate or 0.11 / math.sqrt(width * max(1, config.steps / 300))
 
         directions = torch.randn(config.latents, width, generator=torch.Generator().manual_seed(config.seed))
         self._decoder = functional.normalize(directions, dim=1).to(device)
         self._encoder = self._decoder.clone()
         self._offset = self._decoder.new_zeros(width)
         self._weights = {"encoder": self._encoder, "decoder": self._decoder, "offset": self._offset}
-        self._optimiser = torch.optim.Adam(self._weights.values(), betas=(0.9, 0.99), eps=1e-12, fused=True)
+        groups = [{"params": [self._encoder, self._offset]}, {"params": [self._decoder]}]
+        self._optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
         # Tokens are trained on centred and scaled to unit length, so that one rate suits every layer.
         self._mean = self._decoder.new_zeros(width)
         self._scale = self._decoder.new_ones(())
         self._idle = torch.zeros(config.latents, dtype=torch.long, device=device)
+        """Tokens since each latent fired."""
+        self._age = self._idle.clone()
+        """Tokens since each latent was revived."""
         self._sums = self._decoder.new_zeros(2)
 
     @torch.no_grad()
@@ -85,20 +94,24 @@ class SaeTrainer:
         centred = (tokens - self._mean).div_(self._scale).sub_(self._offset)
         codes = self._encode(centred)
         error, fired = self._backpropagate(centred, codes)
-        self._optimiser.param_groups[0]["lr"] = self._rate()
+        for group, share in zip(self._optimiser.param_groups, (_ENCODER_RATE, 1), strict=True):
+            group["lr"] = share * self._rate()
         self._optimiser.step()
         self._decoder.div_(self._decoder.norm(dim=1, keepdim=True))
         self.steps_done += 1
 
         batch = len(tokens) * self._processes
+        self._age.add_(batch)
         self._idle.add_(batch).masked_fill_(fired > 0, 0)
         errors = error.square().sum(1)
         sums = torch.stack([errors.sum(), (centred - centred.mean(0)).square_().sum()])
         self._sums.mul_(_SMOOTHING).add_(self._average(sums))
         # Revived latents need time to settle, so the last fifth of the run leaves them be.
-        due = self.steps_done % math.ceil(self._dead_after / batch) == 0
-        if self.config.revive and due and self.steps_done < 0.8 * self.config.steps:
-            self._revive(error, errors)
+        if (
+            self.config.revive
+            and self._dead_after <= self.steps_done * batch < 0.8 * self.config.steps * batch
+        ):
+            self._revive(centred, codes, error, errors)
 
     def stats(self) -> SaeStats:
         dead = (self._idle >= self._dead_after).float().mean()
@@ -138,6 +151,7 @@ class SaeTrainer:
             "mean": self._mean,
             "scale": self._scale,
             "idle": self._idle,
+            "age": self._age,
             "sums": self._sums,
         }
 
@@ -197,26 +211,31 @@ class SaeTrainer:
         self._offset.grad = self._average(error.sum(0) - totals(slopes) @ self._encoder)
         return error, self._average(totals(active.float()))
 
-    def _revive(self, error: Tensor, errors: Tensor) -> None:
-        """Points each dead latent at what some badly reconstructed token is missing."""
+    def _revive(self, centred: Tensor, codes: Codes, error: Tensor, errors: Tensor) -> None:
+        """Points a few dead latents at what some badly reconstructed tokens are missing.
+
+        Each is made just strong enough to fire on its token. Any stronger, or many more at once, and
+        they swamp the living latents and die again.
+        """
+        count = min(math.ceil(self.config.latents * _REVIVED_SHARE), len(centred))
+        waited, latents = torch.minimum(self._idle, self._age).topk(count)
         random = torch.Generator(self._device).manual_seed(self.config.seed + self.steps_done)
-        chosen = torch.multinomial(errors + 1e-30, self.config.latents, replacement=True, generator=random)
-        # The noise parts latents that drew the same token.
-        noise = torch.randn(self._decoder.shape, generator=random, device=self._device) / math.sqrt(
-            error.shape[1]
-        )
-        fresh = functional.normalize(0.3 * noise - functional.normalize(error[chosen], dim=1), dim=1)
+        chosen = (errors / torch.empty_like(errors).exponential_(generator=random)).topk(count).indices
+        missing = functional.normalize(-error[chosen], dim=1)
+        gain = 1.2 * codes.values[chosen].amin(1) / (missing * centred[chosen]).sum(1).clamp_min(1e-6)
+        # The first rows stand for all of them here and below, which saves passes over the weights.
+        gain = gain.clamp_max(self._encoder[:_TYPICAL_ROWS].norm(dim=1).mean())
+        fresh = torch.stack([gain[:, None] * missing, missing])
         if self._processes > 1:
             distributed.broadcast(fresh, 0)
-        dead = (self._idle >= self._dead_after)[:, None]
-        gain = self._encoder.norm(dim=1).mean()
-        torch.where(dead, fresh, self._decoder, out=self._decoder)
-        torch.where(dead, gain * fresh, self._encoder, out=self._encoder)
-        for weight in (self._encoder, self._decoder):
+        dead = (waited >= self._dead_after) & fresh[1].any(1)
+        self._age[latents] *= ~dead
+        for weight, rows in zip((self._encoder, self._decoder), fresh, strict=True):
             state = self._optimiser.state[weight]
-            state["exp_avg"].masked_fill_(dead, 0)
-            # A typical second moment, since one near zero would make the first steps enormous.
-            torch.where(dead, state["exp_avg_sq"].mean(0), state["exp_avg_sq"], out=state["exp_avg_sq"])
+            # A second moment near zero would make the first steps enormous.
+            typical = state["exp_avg_sq"][:_TYPICAL_ROWS].mean(0)
+            for tensor, new in ((weight, rows), (state["exp_avg"], 0.0), (state["exp_avg_sq"], typical)):
+                tensor[latents] = torch.where(dead[:, None], new, tensor[latents])
 
 
 def shuffled_batches(tokens: Tensor, size: int, count: int, seed: int) -> Iterator[Tensor]:

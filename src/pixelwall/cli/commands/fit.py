@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pixelwall.cli import model_options as shared
-from pixelwall.cli.commands.calibrate import _distinct_images as distinct_images
+from pixelwall.cli.inputs import distinct_images
 from pixelwall.cli.terminal import printable
 from pixelwall.core.errors import UsageError
 
