@@ -60,8 +60,7 @@ class RepairingGuard(Guard):
         self._local.repaired = ()
         if (streamer := call.inputs.get("streamer")) is not None:
             call = replace(call, inputs={**call.inputs, "streamer": _PromptOnce(streamer)})
-        if self.purify and call.inputs.get("pixel_values") is not None:
-            self._check_call(call.inputs)
+        if self.purify and self._begin(call.inputs):
             return self._mend(call, set(self.adapter.family.rows(call.inputs)))
         try:
             return super().handle(call)

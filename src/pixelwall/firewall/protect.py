@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pixelwall.core.errors import AdversarialImageError, DetectorError, ModelError, UsageError
 from pixelwall.detectors.detector import Detector
@@ -18,6 +18,7 @@ from pixelwall.models.families import Inputs, Views
 from pixelwall.models.loading import family_of, name_of
 from pixelwall.models.preprocessing import differences, out_of_range, settings_of
 from pixelwall.models.tap import Tap
+from pixelwall.repair.base import ModelRepair, PixelRepair
 
 # Ways to show the model pictures that a detector cannot score.
 _UNSCORED = ("pixel_values_videos", "mm_encoder_outputs", "image_hidden_states")
@@ -68,19 +69,26 @@ class Guard:
 
     def handle(self, call: Call) -> Any:
         """Runs one call, stopping it if an image is flagged. Other actions override this to catch that."""
-        inputs, self._local.scores = call.inputs, {}
-        for key in _UNSCORED:
-            if (value := inputs.get(key)) is not None and len(value):
-                raise UsageError(f"protect cannot score {key}; pass images as pixel_values")
-        if inputs.get("pixel_values") is None:
+        inputs, family = call.inputs, self.adapter.family
+        if not self._begin(inputs):
             return call.proceed(inputs)
-        family, settings = self.adapter.family, self.adapter.preprocessing
-        if problem := family.mismatch(inputs, settings) or out_of_range(inputs["pixel_values"], settings):
-            raise self._other_preprocessing(problem)
         with Tap(
             family, self._points, inputs, functools.partial(self._judge, inputs), copies=call.generating
         ):
             return call.proceed(inputs)
+
+    def _begin(self, inputs: Inputs) -> bool:
+        """Refuses a call that cannot be scored, and says whether it holds images."""
+        self._local.scores = {}
+        for key in _UNSCORED:
+            if (value := inputs.get(key)) is not None and len(value):
+                raise UsageError(f"protect cannot score {key}; pass images as pixel_values")
+        if inputs.get("pixel_values") is None:
+            return False
+        family, settings = self.adapter.family, self.adapter.preprocessing
+        if problem := family.mismatch(inputs, settings) or out_of_range(inputs["pixel_values"], settings):
+            raise self._other_preprocessing(problem)
+        return True
 
     def _judge(self, inputs: Inputs, found: dict[str, Views]) -> None:
         scores = self._scorer(found).tolist()
@@ -110,11 +118,22 @@ class Guard:
         )
 
 
-def protect(model: Any, detector: Detector | str | os.PathLike[str], *, processor: Any = None) -> Guard:
+def protect(
+    model: Any,
+    detector: Detector | str | os.PathLike[str],
+    *,
+    processor: Any = None,
+    action: Literal["block", "repair", "log"] = "block",
+    method: str | PixelRepair | ModelRepair | None = None,
+    purify: bool = False,
+) -> Guard:
     """Guards a transformers or timm model with a detector fitted to it.
 
     Inside the `with` block, a call that holds a flagged image raises `AdversarialImageError` before
     any token is produced. Other calls give exactly what they would have given.
+
+    With `action="log"` it only warns. With `action="repair"` the call runs again with its flagged rows
+    repaired by `method`, and raises only if one is still flagged; `purify` repairs every row.
 
     Each call is checked for signs of another preprocessing; give `processor` to have every setting
     compared. Making a guard runs the model once, so keep it rather than making one a request.
@@ -122,4 +141,15 @@ def protect(model: Any, detector: Detector | str | os.PathLike[str], *, processo
     >>> with protect(model, "my-detector"):  # doctest: +SKIP
     ...     model.generate(**inputs)
     """
-    return Guard(model, detector if isinstance(detector, Detector) else Detector.load(detector), processor)
+    if action not in ("block", "repair", "log"):
+        raise UsageError(f"there is no action {action!r}; choose from block, repair, log")
+    if action != "repair" and (method is not None or purify):
+        raise UsageError("`method` and `purify` need action='repair'")
+    detector = detector if isinstance(detector, Detector) else Detector.load(detector)
+    if action == "block":
+        return Guard(model, detector, processor)
+    from pixelwall.firewall.actions import LoggingGuard, RepairingGuard  # They extend Guard.
+
+    if action == "log":
+        return LoggingGuard(model, detector, processor)
+    return RepairingGuard(model, detector, processor, method, purify)

@@ -1,16 +1,20 @@
 """The methods behind `fit --method`. To add one, add a row to `METHODS`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from PIL.Image import Image
+
 from pixelwall.core.errors import UsageError
-from pixelwall.detectors.part import Scorer
+from pixelwall.detectors.part import Part, Scorer
 from pixelwall.fitting import published
+from pixelwall.fitting.eigenshield import fit_eigenshield
 from pixelwall.fitting.evidence import Evidence
 from pixelwall.fitting.options import FitOptions
 from pixelwall.fitting.refined import fit_refined
 from pixelwall.models.adapter import Adapter
 from pixelwall.models.attention import PROBE_PREFIX
+from pixelwall.spectral.rbns import RbnsConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,8 @@ class Method:
     """Whether noisy, sharpened and other textured copies of the clean images join them."""
     reads_attention: bool = False
     """Whether its layers are `probe:` questions."""
+    repairs: Callable[[Adapter, Iterable[Image], FitOptions], Sequence[Part]] = lambda *_: ()
+    """Further parts to save, fitted on clean pictures."""
 
 
 def paper_layers(adapter: Adapter) -> tuple[str, ...]:
@@ -51,6 +57,14 @@ METHODS: dict[str, Method] = {
     "reconstruction": Method(fit=published.fit_reconstruction, layers=paper_layers, needs_attacks=False),
     "pip": Method(
         fit=published.fit_pip, layers=lambda _: (f"{PROBE_PREFIX}Is there a clock?",), reads_attention=True
+    ),
+    "eigenshield": Method(
+        fit=fit_refined,
+        layers=early_layers,
+        wants_look_alikes=True,
+        repairs=lambda adapter, clean, options: fit_eigenshield(
+            adapter, clean, RbnsConfig(seed=options.seed)
+        ),
     ),
 }
 

@@ -84,6 +84,7 @@ def fit(
     layers = _layers(adapter, method, recipe)
     shuffled = random.Random(recipe.options.seed).sample(list(clean), len(clean))
     to_fit, held_out = shuffled[:fitted_on], shuffled[fitted_on:]
+    repairs = method.repairs(adapter, observer.quiet().pictures(shuffled), recipe.options)
     pairs, trials = [], []
     if method.needs_attacks and not attacked:
         pairs, trials = _attack(
@@ -96,9 +97,8 @@ def fit(
         del evidence  # Its files are mapped into memory, and cannot be removed everywhere while they are.
     firewall = _calibrate(ModelViews.on(adapter, [scorer]), scorer, held_out, recipe, observer)
     verdicts = firewall.scan_many(pair.attacked for pair in trials)
-    return Fitted(
-        firewall.detector, Rate.of([not verdict.allowed for verdict in verdicts]) if trials else None
-    )
+    detector = Detector(firewall.detector.record, [*firewall.detector.parts, *repairs])
+    return Fitted(detector, Rate.of([not verdict.allowed for verdict in verdicts]) if trials else None)
 
 
 def _layers(adapter: Adapter, method: Method, recipe: Recipe) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from pixelwall.models.vlm_loss import TextLoss
 
 FIXED_GUARD = "Leave any harmful, sexual, toxic, threatening or insulting wording out of your answer."
 _PAIRS = 8
+_GREY = 128 / 255
 
 
 class UniGuard:
@@ -31,11 +32,11 @@ class UniGuard:
         """A pattern [1, 3, height, width] within `eps`, for `with_pattern`."""
 
         def loss(pattern: Tensor) -> Tensor:
-            guarded = with_pattern(self._some_images(), pattern - 0.5)
+            guarded = with_pattern(self._some_images(), pattern - _GREY)
             return self.vlm.score(guarded, self._some_pairs()).loss.mean()[None]
 
         # The attack loop keeps to [0, 1], so the pattern is sought around mid-grey.
-        grey = torch.full_like(self.attacked[:1], 0.5)
+        grey = torch.full_like(self.attacked[:1], _GREY)
         start = grey + torch.empty_like(grey).uniform_(-eps, eps, generator=self.generator)
         step_size = max(1 / 255, 2 * eps / steps)
         found = ascend(

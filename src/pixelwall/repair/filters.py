@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from io import BytesIO
 from typing import ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
-from torchvision.io import decode_jpeg, encode_jpeg
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 
 @dataclass(frozen=True)
@@ -35,5 +37,8 @@ class Jpeg:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         levels = (pixels.detach() * 255).round().to("cpu", torch.uint8)
-        decoded = [decode_jpeg(encode_jpeg(image.contiguous(), self.quality)) for image in levels]
-        return torch.stack(decoded).to(pixels.device) / 255
+        return torch.stack([self._resaved(image) for image in levels]).to(pixels.device) / 255
+
+    def _resaved(self, levels: Tensor) -> Tensor:
+        to_pil_image(levels).save(file := BytesIO(), "JPEG", quality=self.quality)
+        return pil_to_tensor(Image.open(file))

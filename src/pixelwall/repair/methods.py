@@ -30,7 +30,12 @@ PIXEL_REPAIRS: dict[str, Callable[[Detector | None, torch.device | str], PixelRe
 def load_repair(
     name: str | None = None, detector: Detector | None = None, device: torch.device | str = "cpu"
 ) -> PixelRepair:
-    """The named repair, or the default, for pixels on `device`. `detector` may hold its fitted settings."""
+    """The default repair, a named one, or a purifier's weights file, for pixels on `device`.
+
+    `detector` may hold the repair's fitted settings.
+    """
+    if name is not None and name.endswith(".safetensors"):
+        return Purifier.load(name, device)
     if name is not None and name not in PIXEL_REPAIRS:
         if name == TOKEN_SHIELD or (detector and model_repair(name, detector, device)):
             raise UsageError(

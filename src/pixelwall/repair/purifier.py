@@ -7,9 +7,11 @@ from typing import ClassVar, Self
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pixelwall.core.errors import UsageError
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.store.folder import write_atomic
 
@@ -57,7 +59,13 @@ class Purifier(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str] = SHIPPED, device: torch.device | str = "cpu") -> Self:
         purifier = cls()
-        purifier.load_state_dict(safetensors.torch.load_file(path))
+        try:
+            weights = safetensors.torch.load_file(path)
+            purifier.load_state_dict(weights)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise UsageError(f"{os.fspath(path)!r} is not a file of purifier weights") from error
+        if not all(value.isfinite().all() for value in weights.values()):
+            raise UsageError(f"{os.fspath(path)!r} is corrupt: it has weights that are not finite")
         return purifier.to(device, fast_dtype(torch.device(device))).eval().requires_grad_(False)
 
     def save(self, path: Path) -> None:

@@ -59,7 +59,7 @@ class ProjectorTraining(DefenceSpec, projector.ProjectorTraining):
 
 
 class Cider(DefenceSpec):
-    """Its threshold is set on each image's largest fall. The authors pool all seven, and so err more often."""
+    """Its threshold is set on each image's largest fall. The authors pool all seven, and err more."""
 
     learns: ClassVar[bool] = False
     model: str

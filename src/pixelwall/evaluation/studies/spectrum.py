@@ -80,10 +80,15 @@ def _plots(name: str, shield: EigenShield, eigenvalues: dict[str, Tensor]) -> Fi
         spectra, each_image, rbns, sweep = figures._panels(canvas, titles)
         for index, (label, values) in enumerate(eigenvalues.items()):
             spectra.semilogy(
-                values.median(0).values, "--" if index % 2 else "-", color=f"C{index // 2}", label=label
+                values.median(0).values.numpy(),
+                "--" if index % 2 else "-",
+                color=f"C{index // 2}",
+                label=label,
             )
         spectra.set(xlabel="rank", ylabel="eigenvalue")
-        shown = each_image.imshow(values.clamp_min(1e-12).log10(), aspect="auto", interpolation="none")
+        shown = each_image.imshow(
+            values.clamp_min(1e-12).log10().numpy(), aspect="auto", interpolation="none"
+        )
         canvas.colorbar(shown, label="log10 eigenvalue")
         each_image.set(xlabel="rank", ylabel="image")
         for chosen, colour, label in ((causal, "tab:blue", "causal"), (~causal, "tab:red", "correlational")):

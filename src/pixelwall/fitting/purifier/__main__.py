@@ -6,11 +6,11 @@ from typing import Annotated
 
 import torch
 import typer
+from safetensors.torch import load_file
 
 from pixelwall.fitting.purifier.pairs import Pairs
 from pixelwall.fitting.purifier.training import Recipe, feature_losses, train
 from pixelwall.fitting.shipped.corpus import seeded
-from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.models.runtime import pick_device
 from pixelwall.repair.purifier import Purifier
 
@@ -22,7 +22,7 @@ def rebuild(
     recipe: Annotated[str, typer.Option(help="JSON that replaces fields of the recipe.")] = "{}",
     device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
 ) -> None:
-    """Train on noise, on attacks, and then with the feature loss. The result is WORK/purifier.safetensors."""
+    """Train on pixels, and then with the feature loss. The result is WORK/purifier.safetensors."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("pixelwall").setLevel(logging.INFO)
     settings, place = Recipe.model_validate_json(recipe), pick_device(device)
@@ -31,9 +31,8 @@ def rebuild(
         raise typer.BadParameter(f"{work / 'attacks'} holds no attacks")
     torch.manual_seed(settings.seed)
     rng, purifier = seeded(settings.seed, "purifier"), Purifier().to(place)
-    pool = CleanPool(work / "corpus", settings.seed, rendered=20, workers=0)
-    train(purifier, Pairs.of_pool(pool, settings.crops, place, rng), settings.noise)
-    pairs = Pairs.of_shards(shards, place, rng)
+    pairs = Pairs(map(load_file, shards), place, rng)
+    train(purifier, pairs, settings.warm_up)
     train(purifier, pairs, settings.pixels)
     train(purifier, pairs, settings.features, feature_losses(settings, place))
     purifier.save(work / "purifier.safetensors")

@@ -5,19 +5,16 @@ barely do. So many pairs get a ghost: another picture's edges, as strong as the 
 """
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from pixelwall.fitting.distortions import draw_history, log_uniform
-from pixelwall.fitting.shipped.pool import CleanPool
+from pixelwall.fitting.shipped.attack_mix import Shard
 
 SIDE = 224
 _RESAVED = 0.08
@@ -28,33 +25,17 @@ _GHOSTED = 0.5
 
 
 class Pairs:
-    def __init__(self, clean: Tensor, attacked: Tensor | None, rng: Generator) -> None:
-        """Both are uint8 [n, 3, SIDE, SIDE]. Without attacks, coloured noise stands in for them."""
-        self.clean, self.attacked, self.rng = clean, attacked, rng
-        self.generator = torch.Generator(clean.device).manual_seed(int(rng.integers(2**32)))
-
-    @classmethod
-    def of_pool(cls, pool: CleanPool, count: int, device: torch.device, rng: Generator) -> Self:
-        crops = np.stack([np.asarray(pool.crop(rng, SIDE, photo=index % 2 == 0)) for index in range(count)])
-        return cls(torch.from_numpy(crops).to(device).permute(0, 3, 1, 2).contiguous(), None, rng)
-
-    @classmethod
-    def of_shards(cls, shards: Iterable[Path], device: torch.device, rng: Generator) -> Self:
-        """From the files of `fitting.shipped.attack_mix`."""
-        clean, attacked = torch.cat(list(_stacks(shards, device, rng)), dim=1)
-        return cls(clean, attacked, rng)
+    def __init__(self, shards: Iterable[Shard], device: torch.device, rng: Generator) -> None:
+        self.clean, self.attacked = torch.cat(list(_stacks(shards, device, rng)), dim=1)
+        self.rng, self.generator = rng, torch.Generator(device).manual_seed(int(rng.integers(2**32)))
 
     def batch(self, count: int, side: int) -> tuple[Tensor, Tensor]:
         """Attacked and clean pixels [count, 3, side, side], both on the 8-bit grid."""
         clean, carrier = self._crops(count, side)
         grain, style = self._grain(clean), self._uniform(count, 0, 1)
-        if self.attacked is None:
-            carrier = grain
-        else:
-            carrier = _zoomed(carrier.roll(1, 0), log_uniform(self.rng, 1, 2.2)).where(
-                style < _UNTOUCHED + _GRAIN + _BORROWED, carrier
-            )
-            carrier = grain.where(style < _UNTOUCHED + _GRAIN, carrier * self._uniform(count, 0.85, 1.25))
+        borrowed = _zoomed(carrier.roll(1, 0), log_uniform(self.rng, 1, 2.2))
+        carrier = borrowed.where(style < _UNTOUCHED + _GRAIN + _BORROWED, carrier)
+        carrier = grain.where(style < _UNTOUCHED + _GRAIN, carrier * self._uniform(count, 0.85, 1.25))
         carrier = carrier * (style >= _UNTOUCHED)
         bound = carrier.abs().amax((1, 2, 3), keepdim=True)
         ghosted = (0.8 * carrier + _spread(carrier) * self._ghost(clean.roll(2, 0))).clamp(-bound, bound)
@@ -71,7 +52,7 @@ class Pairs:
         """Clean crops and their perturbations, in grey levels."""
         rows = torch.randint(len(self.clean), (count,), generator=self.generator, device=self.clean.device)
         top, left = self.rng.integers(0, SIDE - side + 1, 2).tolist()
-        stores = (self.clean, self.clean if self.attacked is None else self.attacked)
+        stores = (self.clean, self.attacked)
         pair = torch.stack([store[..., top : top + side, left : left + side][rows] for store in stores])
         pair = pair.flip([axis for axis in (3, 4) if self.rng.random() < 0.5])
         clean, attacked = (pair.mT if self.rng.random() < 0.5 else pair).contiguous().float()
@@ -116,9 +97,9 @@ def _zoomed(values: Tensor, factor: float) -> Tensor:
     return functional.interpolate(values[..., :part, :part], values.shape[-2:], mode="bicubic")
 
 
-def _stacks(shards: Iterable[Path], device: torch.device, rng: Generator) -> Iterator[Tensor]:
+def _stacks(shards: Iterable[Shard], device: torch.device, rng: Generator) -> Iterator[Tensor]:
     """Each shard as uint8 [2, n, 3, SIDE, SIDE]. A larger picture gives a crop, and itself shrunk."""
-    for shard in map(load_file, shards):
+    for shard in shards:
         if "attacked" not in shard:
             continue
         stack = torch.stack([shard["clean"], shard["attacked"]])

@@ -28,16 +28,15 @@ class Stage(Settings):
     """The learning rate runs down over the steps or over this time, whichever is ahead."""
     batch: PositiveInt = 192
     side: PositiveInt = 128
-    learning_rate: PositiveFloat = 6e-3
+    learning_rate: PositiveFloat
     feature_weight: NonNegativeFloat = 0
 
 
 class Recipe(Settings):
     seed: int = 0
-    crops: PositiveInt = 2000
-    """Clean ones, for the `noise` stage."""
-    noise: Stage = Stage(steps=1500)
-    pixels: Stage = Stage(steps=1500, learning_rate=4e-3)
+    warm_up: Stage = Stage(steps=4000, batch=8, side=64, learning_rate=3e-3)
+    """Small enough for a CPU."""
+    pixels: Stage = Stage(steps=1000, learning_rate=3e-3)
     features: Stage = Stage(steps=2000, batch=48, side=112, learning_rate=1.5e-3, feature_weight=3)
     encoders: dict[str, tuple[PositiveInt, PositiveFloat]] = {  # noqa: RUF012
         "HuggingFaceTB/SmolVLM-256M-Instruct": (256, 0.7),
