@@ -114,11 +114,12 @@ def _connected(address: str | None) -> Iterator[Any]:
         else:
             with _keeping_to_this_machine():
                 ray.init("local", include_dashboard=False, **quiet)
+    except ConnectionError as error:
+        raise UsageError(f"cannot reach Ray at {address or 'this machine'}: {error}") from error
+    try:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield ray
-    except ConnectionError as error:
-        raise UsageError(f"cannot reach Ray at {address or 'this machine'}: {error}") from error
     finally:
         ray.shutdown()
 

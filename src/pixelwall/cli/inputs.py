@@ -19,7 +19,7 @@ def distinct_images(paths: list[Path]) -> list[Path]:
     for path in track(find_images(paths), "Listing"):
         try:
             with open_regular(path) as file:
-                digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
         except ImageError as error:
             note(f"left out {path}: {error}")
         else:

@@ -20,7 +20,7 @@ def overlay(
     scale = min(1, _LONGEST_SIDE / max(picture.size))
     size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
     canvas = picture.resize(size, Image.Resampling.BOX).convert("L").convert("RGB")
-    # A region is flagged by its mean, which can pass a threshold that smoothing keeps each of its cells under.
+    # A region is flagged by its mean, and its smoothed cells may each stay under the threshold.
     peak = float(heat.max())
     floor = threshold if region is None else min(threshold, (peak + float(np.median(heat))) / 2)
     if peak > floor:

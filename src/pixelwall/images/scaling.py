@@ -6,6 +6,7 @@ every part of their cell varies, whereas an attack changes one part and leaves t
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -68,12 +69,16 @@ def _departures(picture: Image.Image, across: Comb, down: Comb) -> tuple[np.ndar
     grid = _planes(
         picture, *(Comb(2 * comb.cells - 1, comb.step / 2, comb.offset) for comb in (across, down))
     )
-    on, beside, below, between = (grid[:, y::2, x::2] for y in (0, 1) for x in (0, 1))
+    on, beside, below, between = (
+        grid[:, y::2, x::2].astype(np.int16, order="C") for y in (0, 1) for x in (0, 1)
+    )
     around = (beside[:, :, 1:] + beside[:, :, :-1])[:, 1:-1] + (below[:, 1:] + below[:, :-1])[:, :, 1:-1]
-    vertical, horizontal = (beside[:, 1:] + beside[:, :-1]) / 2, (below[:, :, 1:] + below[:, :, :-1]) / 2
-    controls = between - (vertical + horizontal) / 2, vertical - horizontal
+    vertical, horizontal = beside[:, 1:] + beside[:, :-1], below[:, :, 1:] + below[:, :, :-1]
+    controls = 4 * between - vertical - horizontal, 2 * (vertical - horizontal)
     # Content outlasts pooling, and aliasing does not.
-    return _pooled(on[:, 1:-1, 1:-1] - around / 4, 2), [_pooled(each[:, 1:, 1:], 2) for each in controls]
+    return _pooled(4 * on[:, 1:-1, 1:-1] - around, 2) / 4, [
+        _pooled(each[:, 1:, 1:], 2) / 4 for each in controls
+    ]
 
 
 def _tones(picture: Image.Image, across: Comb, down: Comb) -> Iterator[np.ndarray]:
@@ -84,11 +89,11 @@ def _tones(picture: Image.Image, across: Comb, down: Comb) -> Iterator[np.ndarra
         return Comb((comb.cells - 1) // stride, comb.step * stride, comb.offset + shift * comb.step)
 
     for x, y in product((0, 0.5), repeat=2):
-        yield _windowed(_pooled(_planes(picture, sparse(across, x), sparse(down, y)), 3))
+        yield _windowed(_pooled(_planes(picture, sparse(across, x), sparse(down, y)).astype(np.int16), 3))
 
 
 def _planes(picture: Image.Image, across: Comb, down: Comb) -> np.ndarray:
-    return np.asarray(read_lattice(picture, across, down)).transpose(2, 0, 1).astype(np.float32, order="C")
+    return np.asarray(read_lattice(picture, across, down)).transpose(2, 0, 1)
 
 
 def _shapeliness(windows: np.ndarray) -> np.ndarray:
@@ -100,8 +105,8 @@ def _shapeliness(windows: np.ndarray) -> np.ndarray:
 
 def _pooled(planes: np.ndarray, side: int) -> np.ndarray:
     height, width = (length - length % side for length in planes.shape[1:])
-    rows = sum(planes[:, start:height:side] for start in range(side))
-    return np.asarray(sum(rows[:, :, start:width:side] for start in range(side))) / side**2
+    rows = reduce(np.add, (planes[:, start:height:side] for start in range(side)))
+    return reduce(np.add, (rows[:, :, start:width:side] for start in range(side))) / np.float32(side**2)
 
 
 def _windowed(planes: np.ndarray) -> np.ndarray:

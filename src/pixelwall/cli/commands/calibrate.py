@@ -44,3 +44,6 @@ def command(
     print(f"Threshold {after.threshold:.4g} (was {before.threshold:.4g}), from {after.size:,} clean images.")
     print(f"False alarms on such images: at most {fpr:.2%} expected; 95% interval {low:.2%} to {high:.2%}.")
     print(f"Saved to {printable(out)}")
+
+
+_distinct_images = distinct_images

@@ -1,0 +1,95 @@
+"""What reading image files costs, on ordinary files and at the stated limits.
+
+python benchmarks/intake.py times PHOTO        beside Pillow's `Image.open(f).convert("RGB")`
+python benchmarks/intake.py limits             peak memory of reading files of 250 megapixels
+python benchmarks/intake.py files FOLDER       outcomes and readings of the files in a folder
+"""
+
+import argparse
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections import Counter
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image
+
+from pixelwall import ImageError, load_image
+from pixelwall.images.readings import read_all
+from pixelwall.images.walk import find_images
+
+SIDE = 15_811  # Just under 250 megapixels.
+READ_ALONE = """
+import re, sys, time
+from pixelwall.images.readings import read_all
+start = time.perf_counter()
+count = sum(map(lambda reading: 1, read_all(sys.argv[1])))
+peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print(f"{count} readings, {time.perf_counter() - start:.1f} s, peak {peak / 2**20:.2f} GB")
+"""
+
+
+def times(photo: Path) -> None:
+    def pillow(data: bytes) -> Image.Image:
+        return Image.open(BytesIO(data)).convert("RGB")
+
+    for size, repeats in (((224, 224), 200), ((4000, 3000), 5)):
+        for kind in ("JPEG", "PNG", "WEBP"):
+            load_image(photo).resize(size).save(file := BytesIO(), kind, compress_level=1, method=0)
+            ours, theirs = (
+                1000 * min(timeit.repeat(partial(read, file.getvalue()), number=1, repeat=repeats))
+                for read in (load_image, pillow)
+            )
+            print(f"{kind:5} {size}: load_image {ours:.2f} ms, Pillow {theirs:.2f} ms")
+
+
+def limits() -> None:
+    (turned := Image.Exif())[0x0112] = 6
+    cases = [
+        ("JPEG", "RGB", SIDE, {}),
+        ("JPEG", "RGB", SIDE, {"exif": turned}),
+        ("PNG", "RGBA", SIDE, {"compress_level": 1}),
+        ("TIFF", "I;16", SIDE, {"compression": "packbits"}),
+        ("WEBP", "RGB", SIDE // 2, {"method": 0}),
+        ("AVIF", "RGB", SIDE // 2, {"speed": 10}),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "file")
+        for kind, mode, side, options in cases:
+            colour = 200 if mode == "I;16" else (200, 90, 30, 128)[: len(mode)]
+            Image.new(mode, (side, side), colour).save(path, kind, **options)
+            print(
+                f"{kind} {mode}{' turned' * ('exif' in options)}, {side**2 / 1e6:.0f} MP: ",
+                end="",
+                flush=True,
+            )
+            subprocess.run([sys.executable, "-c", READ_ALONE, path], check=True)
+    start = time.perf_counter()
+    try:
+        load_image(b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII9x", 13, b"IHDR", 60_000, 60_000))
+    except ImageError as error:
+        print(f"refused in {1000 * (time.perf_counter() - start):.2f} ms: {error}")
+
+
+def files(folder: Path) -> None:
+    outcomes: Counter[str] = Counter()
+    for path in find_images(folder):
+        try:
+            outcomes.update({reading.label or "read" for reading in read_all(path)})
+        except ImageError as error:
+            print(f"{path.name}: {error}")
+            outcomes["error"] += 1
+    print(dict(outcomes))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["times", "limits", "files"])
+    parser.add_argument("path", type=Path, nargs="*")
+    arguments = parser.parse_args()
+    {"times": times, "limits": limits, "files": files}[arguments.part](*arguments.path)
