@@ -34,14 +34,15 @@ def fit_shield(
     scatter = sum((rows.T @ rows for rows in (centred(m.double()) for m in matrices)), torch.zeros(()))
     pooled = fit_spikes(scatter / freedom, freedom)
     most = min(len(pooled.directions), *(len(matrix) for matrix in matrices))
+    if not most:
+        raise UsageError(f"no direction stands out from the noise in these images' {samples}")
     directions, levels, conditions = pooled.directions[:most], [], []
     for matrix in matrices:
         spectrum = Spectrum.of(matrix[None])
         levels.append(spectrum.levels[0, :most].float())
         conditions.append((spectrum.directions(most)[0] * directions).sum(-1).abs())
-    typical = torch.stack(levels).quantile(0.5, dim=0) if most else torch.empty(0)
-    if not (count := int((typical > 1).sum())):
-        raise UsageError(f"no direction stands out from the noise in these images' {samples}")
+    typical = torch.stack(levels).quantile(0.5, dim=0)
+    count = max(1, int((typical > 1).sum()))  # A handful of tokens an image has no bulk to stand out from.
     divergence = held_out_divergence(torch.stack(conditions, 1)[:count], features, config)
     shield = EigenShield(EigenShieldConfig(samples=samples, outliers=count, width=directions.shape[1]))
     scores = nonconformity(divergence, config.quantile)

@@ -21,7 +21,8 @@ def command(
     method: Annotated[
         str,
         typer.Option(
-            help="refined, saegis, saegis-before-topk, dense, dense-ensemble, reconstruction, pip or eigenshield."
+            help="refined, saegis, saegis-before-topk, dense, dense-ensemble, reconstruction, pip "
+            "or eigenshield."
         ),
     ] = "refined",
     layers: Annotated[
