@@ -69,7 +69,13 @@ METHODS: dict[str, Method] = {
 }
 
 
+GATING = "attention-gating"
+"""The one method that trains on the model itself, and so is not a `Method`."""
+
+
 def find_method(name: str) -> Method:
+    if name == GATING:
+        raise UsageError(f"{GATING} cannot be fitted on activations; use the kinds cls-detector and gates")
     if name not in METHODS:
-        raise UsageError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
+        raise UsageError(f"there is no method {name!r}; choose from {', '.join([*METHODS, GATING])}")
     return METHODS[name]

@@ -19,7 +19,8 @@ from pixelwall.firewall.probe import make_probe, probe_picture
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.fitting import own_attacks
 from pixelwall.fitting.evidence import ActivationCache, Evidence
-from pixelwall.fitting.methods import Method, find_method
+from pixelwall.fitting.gating import recipe as gating
+from pixelwall.fitting.methods import GATING, Method, find_method
 from pixelwall.fitting.observer import Observer
 from pixelwall.fitting.options import FitOptions
 from pixelwall.images.load import ImageSource
@@ -35,7 +36,7 @@ MOST_TO_FIT = 800
 """The paper's number. Any more clean images go to calibration."""
 _VIEWS_TO_FIT = 3
 """Of a tiled picture: the whole, and two tiles. Calibration always uses every view."""
-_TRIAL_ATTACKS = 12
+_ATTACKS, _TRIAL_ATTACKS = 80, 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +49,8 @@ class Recipe:
     """Eq. 4 as its authors compute it, by interpolation. It errs more often than `fpr` on small sets."""
     surrogates: Sequence[str] = ()
     """Encoders to make attacks on. By default DINOv2-small, and the model itself unless it is a VLM."""
-    attacks: int = 80
-    """How many pictures to attack when no attacked images are given."""
+    attacks: int | None = None
+    """How many pictures to attack when no attacked images are given. By default, the method's own number."""
     attack_steps: int = own_attacks.STEPS
     options: FitOptions = field(default_factory=FitOptions)
 
@@ -80,15 +81,18 @@ def fit(
 ) -> Fitted:
     """Fits a detector on half of `clean`, and sets its threshold on the other half."""
     recipe, observer = recipe or Recipe(), observer or Observer()
-    method, fitted_on = find_method(recipe.method), recipe.split(len(clean))
-    layers = _layers(adapter, method, recipe)
+    fitted_on = recipe.split(len(clean))
     shuffled = random.Random(recipe.options.seed).sample(list(clean), len(clean))
     to_fit, held_out = shuffled[:fitted_on], shuffled[fitted_on:]
+    if recipe.method == GATING:
+        return _fit_gating(adapter, to_fit, held_out, attacked, recipe, observer)
+    method = find_method(recipe.method)
+    layers = _layers(adapter, method, recipe)
     repairs = method.repairs(adapter, observer.quiet().pictures(shuffled), recipe.options)
     pairs, trials = [], []
     if method.needs_attacks and not attacked:
         pairs, trials = _attack(
-            adapter, (to_fit[: recipe.attacks], held_out[:_TRIAL_ATTACKS]), recipe, observer
+            adapter, (to_fit[: recipe.attacks or _ATTACKS], held_out[:_TRIAL_ATTACKS]), recipe, observer
         )
     with tempfile.TemporaryDirectory(prefix="pixelwall-") as folder:
         evidence = _gather(adapter, layers, to_fit, attacked, pairs, recipe, observer, Path(folder))
@@ -99,6 +103,22 @@ def fit(
     verdicts = firewall.scan_many(pair.attacked for pair in trials)
     detector = Detector(firewall.detector.record, [*firewall.detector.parts, *repairs])
     return Fitted(detector, Rate.of([not verdict.allowed for verdict in verdicts]) if trials else None)
+
+
+def _fit_gating(
+    adapter: Adapter,
+    to_fit: Sequence[ImageSource],
+    held_out: Sequence[ImageSource],
+    attacked: Sequence[ImageSource],
+    recipe: Recipe,
+    observer: Observer,
+) -> Fitted:
+    seed = recipe.options.seed
+    scorer, gates = gating.fit_parts(adapter, to_fit, attacked, recipe.layers, recipe.attacks, seed, observer)
+    firewall = _calibrate(ModelViews.on(adapter, [scorer]), scorer, held_out, recipe, observer)
+    trials = gating.fresh_attacks(adapter, held_out[:_TRIAL_ATTACKS], seed, observer.quiet())
+    caught = Rate.of(not verdict.allowed for verdict in firewall.scan_many(trials))
+    return Fitted(Detector(firewall.detector.record, [scorer, gates]), caught)
 
 
 def _layers(adapter: Adapter, method: Method, recipe: Recipe) -> tuple[str, ...]:

@@ -28,6 +28,8 @@ class HookPoint(NamedTuple):
     name: str
     module: nn.Module
     stage: Stage
+    summary: bool = False
+    """Whether it gives the class token, or the patches' mean where there is none, in place of the patches."""
 
 
 def _first_submodule(root: nn.Module, paths: Sequence[str]) -> nn.Module | None:
@@ -74,6 +76,8 @@ class Family:
         """The hook point with this friendly name or module path."""
         if layer in self.points:
             return self.points[layer]
+        if not self.language_path and (block := layer.removesuffix(".cls")) in self.points:
+            return self.points[block]._replace(name=layer, summary=True)
         module = _first_submodule(self.model, [layer]) or _first_submodule(self.base, [layer])
         for stage, root in self._stages:
             if layer and module is not None and module in set(root.modules()):
@@ -130,6 +134,9 @@ class Family:
         if output.ndim != 3:
             raise self._not_tokens(point, output)
         output = self._first_copies(point, output, [1] * self._view_count(inputs), inputs, copies)
+        if point.summary:
+            has_class_token = len(self._patches(point, output, inputs)[0]) < output.shape[1]
+            return output[:, :1] if has_class_token else output.mean(1, keepdim=True)
         return self._patches(point, output, inputs) if point.stage == "vision" else output
 
     def _view_count(self, inputs: Inputs) -> int:

@@ -21,8 +21,8 @@ def command(
     method: Annotated[
         str,
         typer.Option(
-            help="refined, saegis, saegis-before-topk, dense, dense-ensemble, reconstruction, pip "
-            "or eigenshield."
+            help="refined, saegis, saegis-before-topk, dense, dense-ensemble, reconstruction, pip, "
+            "eigenshield or attention-gating."
         ),
     ] = "refined",
     layers: Annotated[
@@ -44,7 +44,9 @@ def command(
         bool, typer.Option("--paper-threshold", help="Interpolate the quantile, which errs more than --fpr.")
     ] = False,
     surrogate: Annotated[list[str] | None, typer.Option(help="An encoder to make the attacks on.")] = None,
-    attacks: Annotated[int, typer.Option(min=1, help="How many pictures to attack.")] = 80,
+    attacks: Annotated[
+        int | None, typer.Option(min=1, help="How many pictures to attack: 80, or more for attention-gating.")
+    ] = None,
     device: shared.Device = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
@@ -57,7 +59,7 @@ def command(
     if both := {path.resolve() for path in clean_files} & {path.resolve() for path in attacked_files}:
         raise UsageError(f"{str(min(both))!r} is under both --clean and --attacked")
 
-    from pixelwall.fitting.methods import find_method
+    from pixelwall.fitting.methods import GATING, find_method
     from pixelwall.fitting.options import FitOptions
     from pixelwall.fitting.recipe import Recipe, fit
     from pixelwall.models.loading import load_model
@@ -75,7 +77,8 @@ def command(
         attacks=attacks,
         options=FitOptions(sae=sae, saes=load_saes(saes) if saes else {}, features=features, seed=seed),
     )
-    find_method(method)  # Both refuse before the model is loaded.
+    if method != GATING:
+        find_method(method)  # Both refuse before the model is loaded.
     recipe.split(len(clean_files))
     adapter = load_model(model, revision=revision, preprocessing=settings, device=device)
     detector, caught = fit(adapter, clean_files, attacked_files, recipe, shared.terminal_observer())

@@ -18,6 +18,7 @@ KINDS = {
     "accuracy": "pixelwall.evaluation.studies.accuracy:Accuracy",
     "hijack": "pixelwall.evaluation.studies.hijack:Hijack",
     "jailbreak": "pixelwall.evaluation.studies.jailbreak:Jailbreak",
+    "diagnosis": "pixelwall.evaluation.studies.diagnosis:Diagnosis",
     "patch": "pixelwall.evaluation.studies.patch:Patch",
     "spectrum": "pixelwall.evaluation.studies.spectrum:Spectra",
 }

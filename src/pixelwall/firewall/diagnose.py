@@ -1,0 +1,147 @@
+"""Says what a flagged image does to a vision transformer's attention."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from pixelwall.core.verdict import Verdict
+from pixelwall.detectors.diagnoser import BehaviourName, Disruption
+from pixelwall.detectors.gates import Gates
+from pixelwall.diagnosis.behaviours import HARMLESS_QUANTILE, disruptions, name_of, summarised
+from pixelwall.firewall.model_views import ModelViews
+from pixelwall.firewall.repairer import Repairer
+from pixelwall.firewall.standalone import Firewall
+from pixelwall.images.limits import DEFAULT_LIMITS, Limits
+from pixelwall.images.load import ImageSource
+from pixelwall.models.adapter import Adapter
+from pixelwall.models.loading import load_model
+from pixelwall.models.preprocessing import mean_and_std, squeezed
+from pixelwall.models.runtime import pick_device
+from pixelwall.models.vit import inspect, is_plain_vit, last_block, middle_block
+
+STAND_IN = "facebook/dinov2-small"
+"""Shown when the detector's own model is not a plain ViT."""
+_WHOLE_PICTURE = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
+_NOISE_DRAWS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    verdict: Verdict
+    model: str
+    """Whose attention this is."""
+    view: Image
+    """The picture as that model sees it."""
+    overall: Tensor
+    """The class token's attention [rows, columns] in the last block, averaged over heads."""
+    block: int
+    heads: Tensor
+    """Its attention [heads, rows, columns] in `block`, counted from zero."""
+    behaviour: BehaviourName | None = None
+    """None if the image is not flagged, or if nothing could stand in for its clean twin."""
+    basis: Literal["diagnoser", "repaired copy"] | None = None
+    disruption: Disruption | None = None
+    """From a diagnoser, the medians of the image's cluster; else measured against the repaired copy."""
+    mended: Tensor | None = None
+    """`overall` with the gates on, or on the repaired copy."""
+
+    def as_dict(self) -> dict[str, Any]:
+        measures = dict(self.disruption or dict.fromkeys(Disruption.model_fields))
+        found = {"behaviour": self.behaviour, "basis": self.basis, **measures, "model": self.model}
+        return self.verdict.as_dict() | found
+
+    def figure(self) -> Image:
+        from pixelwall.diagnosis.figure import attention_figure  # matplotlib is slow to import.
+
+        overall = {"Attention in the last block": self.overall}
+        if self.mended is not None:
+            overall["With the gates on" if self.basis == "diagnoser" else "After repair"] = self.mended
+        title = ": ".join(filter(None, [self.verdict.verdict, self.behaviour]))
+        heads_title = f"Each head of block {self.block + 1}"
+        return attention_figure(f"{title}\n{self.model}", self.view, overall, heads_title, self.heads)
+
+
+class Diagnostician:
+    """A detector from `fit --method attention-gating` names behaviours with its own diagnoser.
+
+    With any other, the image's attention is compared with that on its repaired copy.
+
+    >>> Diagnostician(Firewall.load()).diagnose("photo.jpg").behaviour  # doctest: +SKIP
+    """
+
+    def __init__(self, firewall: Firewall, *, device: str | torch.device | None = None) -> None:
+        self.firewall, engine = firewall, firewall.engine
+        self.adapter: Adapter
+        if isinstance(engine, ModelViews) and is_plain_vit(engine.adapter.family):
+            self.adapter = engine.adapter
+        else:
+            self.adapter = load_model(STAND_IN, preprocessing=_WHOLE_PICTURE, device=pick_device(device))
+        found = (part for part in firewall.detector.parts if isinstance(part, Gates))
+        self.gates = next((copy.deepcopy(part).to(self.adapter.device) for part in found), None)
+        self.block = self.gates.config.diagnoser.block if self.gates else middle_block(self.adapter.family)
+        self.last = last_block(self.adapter.family)
+
+    @torch.no_grad()
+    def diagnose(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Diagnosis:
+        """Of the frame that scores highest. Raises `ImageError` if the image cannot be read in full."""
+        verdict, picture, _ = self.firewall.explain(image, limits=limits)
+        inputs = self.adapter.inputs([squeezed(picture)])
+        seen = inspect(self.adapter, inputs, [self.block, self.last])
+        mean, std = mean_and_std(self.adapter.preprocessing)
+        diagnosis = Diagnosis(
+            verdict=verdict,
+            model=self.adapter.name,
+            view=to_pil_image((inputs["pixel_values"][0].float().cpu() * std + mean).clamp(0, 1)),
+            overall=seen.attention[self.last][0].mean(0).cpu(),
+            block=self.block,
+            heads=seen.attention[self.block][0].cpu(),
+        )
+        if verdict.allowed:
+            return diagnosis
+        if self.gates is not None:
+            index = self.gates.diagnoser(seen.summaries[self.block])
+            behaviour, config = self.gates.config.diagnoser.behaviours[int(index)], self.gates.config
+            gated = inspect(
+                self.adapter, inputs, [self.last], self.gates.edit(self.gates.routes(index)), config.blocks
+            )
+            mended = gated.attention[self.last][0].mean(0).cpu()
+            return replace(
+                diagnosis,
+                behaviour=behaviour.name,
+                basis="diagnoser",
+                disruption=behaviour.typical,
+                mended=mended,
+            )
+        if (repaired := self._repairer.mend(picture, verdict, limits=limits).picture) is None:
+            return diagnosis
+        return self._compared(diagnosis, inputs["pixel_values"], seen.attention[self.last], repaired)
+
+    @cached_property
+    def _repairer(self) -> Repairer:
+        return Repairer(self.firewall, device=self.adapter.device)
+
+    def _compared(
+        self, diagnosis: Diagnosis, pixels: Tensor, attention: Tensor, repaired: Image
+    ) -> Diagnosis:
+        """The harmless level is what the removed change does once each of its values has a random sign."""
+        twin = self.adapter.inputs([squeezed(repaired)])["pixel_values"]
+        signs = torch.randint(2, (_NOISE_DRAWS, *twin.shape[1:]), generator=torch.Generator().manual_seed(0))
+        noisy = twin + (pixels - twin) * (2 * signs - 1).to(twin)
+        maps = inspect(self.adapter, {"pixel_values": torch.cat([twin, noisy])}, [self.last]).attention[
+            self.last
+        ]
+        measured = summarised(disruptions(attention, maps[:1]))
+        harmless = summarised(disruptions(maps[1:], maps[:1]).abs(), HARMLESS_QUANTILE)
+        return replace(
+            diagnosis,
+            behaviour=name_of(measured, harmless),
+            basis="repaired copy",
+            disruption=measured,
+            mended=maps[0].mean(0).cpu(),
+        )

@@ -1,0 +1,1 @@
+"""Fitting attention gating: a detector, a diagnoser and gates for a frozen vision transformer."""
