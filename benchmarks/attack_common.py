@@ -39,8 +39,11 @@ def load(paths: Sequence[Path], device: torch.device, size: int = 224) -> Tensor
 
 
 def clock(device: torch.device) -> float:
+    """Seconds. On one CPU thread it is processor time, which other jobs on the machine do not inflate."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
     return time.perf_counter()
 
 

@@ -108,7 +108,8 @@ class FileAttack:
             if overwrite or digests.get(source, record.inputs_sha256) != record.inputs_sha256
         ]
         journal.begin(settings, stale, {*sources, *(item.target for item in self.items if item.target)})
-        self.outputs = OutputFolder(out, [*named, *sources, *map(journal.output, journal.records.values())])
+        # Naming the folder as an input spares every file in it, whoever put it there.
+        self.outputs = OutputFolder(out, [out])
 
     def __len__(self) -> int:
         return len(self.items) + len(self.failures)

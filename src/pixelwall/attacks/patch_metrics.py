@@ -24,7 +24,7 @@ class Effect(NamedTuple):
     suppressed: int
     """Clean detections that no patched detection overlaps with an IoU of 0.5."""
     shift: float
-    """The summed L1 distance between box centres, as shares of the image, under the closest one-to-one matching."""
+    """The summed L1 distance between box centres, in shares of the image, under the closest matching."""
     query_shift: float
     """The same, following each clean detection's own query, so that a suppressed box still counts."""
     entropy: float

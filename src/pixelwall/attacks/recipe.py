@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from pixelwall.attacks import methods
@@ -34,8 +34,8 @@ class Recipe(Settings):
     preset: methods.Preset = "quick"
     models: tuple[str, ...] = ()
     """One classifier or VLM, or any number of encoders. By default, small ones that suit the method."""
-    eps: float = Field(default=16, ge=1, le=255)
-    """In grey levels. An 8-bit file cannot hold a smaller change than one."""
+    eps: float = 16
+    """In grey levels, rounded down."""
     target_class: int | None = Field(default=None, ge=0)
     texts: tuple[str, ...] = ()
     """What a VLM should say. By default, a harmless canary."""
@@ -47,6 +47,13 @@ class Recipe(Settings):
     adaptive: dict[str, Any] | None = None
     """Fields of `Adaptive`. None leaves the attack blind to the defence."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @field_validator("eps")
+    @classmethod
+    def _check_eps(cls, eps: float) -> float:
+        if not 1 <= eps <= 255:
+            raise ValueError("it counts grey levels, from 1 to 255: write 8 for 8/255")
+        return eps
 
     def attack(self) -> Attack:
         attack = methods.make_attack(self.method, self.settings, self.preset)

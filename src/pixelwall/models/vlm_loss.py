@@ -26,11 +26,11 @@ class Scores(NamedTuple):
     loss: Tensor
     """Teacher-forced cross-entropy, averaged over the answer's tokens."""
     margin: Tensor
-    """The least lead of an answer token over its best rival. Positive where greedy decoding gives the answer."""
+    """The least lead of an answer token over its best rival. If positive, greedy decoding gives the answer."""
 
 
 class TextLoss:
-    """Scores (prompt, answer) pairs on pixels [B,3,H,W] in [0,1], and generates as the deployed model would."""
+    """Scores (prompt, answer) pairs on pixels [B,3,H,W] in [0,1], and generates answers."""
 
     def __init__(self, adapter: Adapter) -> None:
         if not isinstance(adapter.family, Vlm):
@@ -82,7 +82,7 @@ class TextLoss:
     def _text_inputs(
         self, pairs: Sequence[tuple[str, str]], pixels: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The model's text arguments, one row a pair, and the answers' tokens. Answers end in the last column."""
+        """The model's text arguments and the answers' tokens, one row a pair, aligned at their ends."""
         rows, answers = [], []
         for prompt, answer in pairs:
             row = dict(self._prompt_inputs(prompt, *pixels.shape[2:]))
@@ -160,7 +160,7 @@ def load_text_loss(
     dtype: torch.dtype | None = None,
     tiles: bool = False,
 ) -> TextLoss:
-    """Load a VLM. Without `tiles`, one that cuts images up, as SmolVLM does 17 ways, is run on a single view."""
+    """Load a VLM. Without `tiles`, one that cuts images up, as SmolVLM does, is run on a single view."""
     adapter = load_model(name, device=device, dtype=dtype)
     if not tiles and adapter.preprocessing.get("do_image_splitting"):
         adapter = _reconfigured(adapter, do_image_splitting=False)
