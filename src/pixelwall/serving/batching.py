@@ -33,13 +33,14 @@ class Lane(Generic[Task, Result]):
         batch: int,
         capacity: int,
     ) -> None:
-        self._work, self._threads, self._batch, self._capacity = work, threads, batch, capacity
+        self._work, self._batch, self._capacity = work, batch, capacity
         self._changed = threading.Condition()
         self._queue: deque[_Job[Task, Result]] = deque()
         self._unfinished: dict[Hashable, _Job[Task, Result]] = {}
         self._closed = False
-        for _ in range(threads):
-            threading.Thread(target=self._run, name="pixelwall-scan", daemon=True).start()
+        self._threads = [threading.Thread(target=self._run, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -63,10 +64,12 @@ class Lane(Generic[Task, Result]):
         return {key: asyncio.wrap_future(waiter) for key, waiter in waiters.items()}
 
     def close(self) -> None:
-        """Let the threads end once the queue is empty."""
+        """End the threads once the queue is empty. One still inside torch would abort the process's exit."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        for thread in self._threads:
+            thread.join(timeout=5)
 
     def _keep(self, job: _Job[Task, Result]) -> bool:
         if all(waiter.cancelled() for waiter in job.waiters):
@@ -83,7 +86,7 @@ class Lane(Generic[Task, Result]):
             self._changed.wait_for(lambda: self._queue or self._closed)
             if not self._queue:
                 return False
-            share = min(self._batch, -(-len(self._queue) // self._threads))
+            share = min(self._batch, -(-len(self._queue) // len(self._threads)))
             jobs = [job for _ in range(share) if self._keep(job := self._queue.popleft())]
         if jobs:
             self._finish(jobs)

@@ -22,7 +22,8 @@ class Config(Settings):
     detector: Path | None = Field(None, description="A detector folder. Default: the shipped detector.")
     device: str | None = Field(None, description="cpu, cuda or cuda:N. Default: the GPU if there is one.")
     action: Action = Field("block", description="What happens to a request with a flagged image.")
-    purify: bool = Field(False, description="Repair every image, flagged or not, before it is forwarded.")
+    purify: bool = Field(False, description="Also repair the images that are not flagged.")
+    repair_method: str | None = Field(None, description="As `pixelwall repair --method`.")
     block_code: str = Field("content_policy_violation", description="The error code of a block.")
     allow_host: tuple[str, ...] = Field(
         (), description="Fetch image URLs from this HOST, HOST:PORT or *.DOMAIN. Repeatable."

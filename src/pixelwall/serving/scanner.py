@@ -4,13 +4,14 @@ import asyncio
 import base64
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from cachetools import LRUCache
 
 from pixelwall.core.errors import DetectorError, ImageError
 from pixelwall.core.verdict import Verdict
+from pixelwall.firewall.repairer import Repairer
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.images.limits import Limits
 from pixelwall.images.load import load_image
@@ -23,7 +24,7 @@ SMALL_PIXELS = 2**20
 _ENTRY_BYTES = 1024
 """About what a cache entry takes beside its image."""
 
-Outcome = Literal["passed", "blocked", "logged", "allowlisted", "repaired"]
+Outcome = Literal["passed", "blocked", "logged", "allowlisted", "repaired", "purified"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Scanned:
     verdict: Verdict
     """On the picture as it arrived, before any repair."""
     outcome: Outcome
-    media_type: str = ""
-    base64: str = ""
+    media_type: str
+    base64: str
     """The file to forward. Empty if blocked."""
 
 
@@ -54,6 +55,11 @@ class Scanner:
         self.limits = Limits(pixels=max(1, int(config.max_megapixels * MEGA)))
         self._fingerprint = firewall.fingerprint
         self._allowlist = read_allowlist(config.allowlist) if config.allowlist else frozenset()
+        self._repairer: Repairer | None = None
+        if config.action == "repair" or config.purify:
+            self._repairer = Repairer(
+                firewall, config.repair_method, purify=config.purify, device=config.device
+            )
         self._lock = threading.Lock()
         self._cache: LRUCache[Hashable, tuple[int, Scanned]] = LRUCache(
             config.cache_mb * MEGA, getsizeof=lambda entry: len(entry[1].base64) + _ENTRY_BYTES
@@ -116,20 +122,32 @@ class Scanner:
         return verdicts
 
     def _decide(self, upload: Upload, file: Encoded, verdict: Verdict) -> Scanned:
-        scanned = Scanned(verdict, self._outcome(upload, verdict))
-        if scanned.outcome != "blocked":
-            scanned = replace(
-                scanned, media_type=file.media_type, base64=base64.b64encode(file.data).decode()
-            )
-        budget = None if file.media_type == "image/png" else upload.budget
-        if len(scanned.base64) + _ENTRY_BYTES <= self._cache.maxsize:
+        outcome, final = self._act(upload, file, verdict)
+        text = "" if outcome == "blocked" else base64.b64encode(final.data).decode()
+        scanned = Scanned(verdict, outcome, final.media_type, text)
+        budget = None if file.media_type == final.media_type == "image/png" else upload.budget
+        if len(text) + _ENTRY_BYTES <= self._cache.maxsize:
+            size = max(len(file.data), len(final.data))
             with self._lock:
-                self._cache[self._fingerprint, upload.sha256, budget] = len(file.data), scanned
+                self._cache[self._fingerprint, upload.sha256, budget] = size, scanned
         return scanned
 
-    def _outcome(self, upload: Upload, verdict: Verdict) -> Outcome:
-        if verdict.allowed:
-            return "passed"
+    def _act(self, upload: Upload, file: Encoded, verdict: Verdict) -> tuple[Outcome, Encoded]:
+        action, purify = self.config.action, self.config.purify
         if upload.sha256 in self._allowlist:
-            return "allowlisted"
-        return "logged" if self.config.action == "log" else "blocked"
+            return ("passed" if verdict.allowed else "allowlisted"), file
+        if verdict.allowed and not purify:
+            return "passed", file
+        wants_repair = verdict.allowed or action == "repair" or (purify and action == "log")
+        if wants_repair and (repaired := self._repaired(file, verdict, upload.budget)):
+            return ("purified" if verdict.allowed else "repaired"), repaired
+        return ("logged" if action == "log" else "blocked"), file
+
+    def _repaired(self, file: Encoded, verdict: Verdict, budget: int) -> Encoded | None:
+        """The repaired file, unless it is still flagged."""
+        picture = self._repairer and self._repairer.mend(file.picture, verdict, limits=self.limits).picture
+        if picture is None:
+            return None
+        repaired = encode(picture, budget)
+        # `mend` has scanned its result, but a JPEG of that is another picture.
+        return repaired if repaired.picture is picture or self._verdicts([repaired])[0].allowed else None

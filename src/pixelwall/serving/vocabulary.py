@@ -22,11 +22,11 @@ REQUEST_FIELDS = _words(
     options format keep_alive think template context name
 
     stop_token_ids allowed_token_ids bad_words structured_outputs structural_tag guided_json guided_regex
-    guided_choice guided_grammar guided_decoding_backend guided_whitespace_pattern documents chat_template
+    guided_choice guided_grammar guided_decoding_backend guided_whitespace_pattern chat_template
     request_id cache_salt truncation_side repetition_detection embed_dtype endianness tokens input_type
 
     grammar grammar_triggers json_schema samplers dry_sequence_breakers lora reasoning_format response_fields
-    preserved_tokens generation_config regex ebnf provider
+    preserved_tokens generation_config regex ebnf stop_regex provider models route transforms usage
     """
 )
 
@@ -43,7 +43,7 @@ PART_FIELDS = _words(
     role name id call_id status phase detail cache_control prompt_cache_breakpoint annotations citations
     logprobs refusal parsed tool_calls tool_call_id function_call tool_name tool_use_id toolset_name caller
     namespace arguments parsed_arguments reasoning reasoning_content reasoning_details thinking
-    thinking_blocks signature encrypted_content provider_specific_fields
+    thinking_blocks signature encrypted_content provider_specific_fields title stdout stderr outcome
     """
 )
 """Allowed in any message, item or part."""
@@ -65,6 +65,7 @@ PART_TYPES = {
             message content text input_text output_text summary_text reasoning_text refusal reasoning
             thinking function_call function_call_output custom_tool_call_output tool_result tool_reference
             local_shell_call_output apply_patch_call_output web_search_tool_result additional_tools
+            search_result shell_call_output
             """
         ),
         _words(""),
@@ -73,12 +74,10 @@ PART_TYPES = {
     **dict.fromkeys(_words("web_search_call local_shell_call shell_call"), _words("action environment")),
     **dict.fromkeys(_words("tool_search_call tool_search_output"), _words("execution")),
     "redacted_thinking": _words("data"),
-    "search_result": _words("source title"),
-    "web_search_result": _words("url title page_age"),
+    "web_search_result": _words("url page_age"),
     "file_search_call": _words("queries results"),
     "computer_call": _words("action actions pending_safety_checks"),
     "computer_call_output": _words("acknowledged_safety_checks"),
-    "shell_call_output": _words("output"),
     "apply_patch_call": _words("operation"),
 }
 

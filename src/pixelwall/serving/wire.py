@@ -47,7 +47,7 @@ class _Walk:
     def request(self, body: dict[str, Any]) -> None:
         handlers: dict[str, _Handler] = {
             **dict.fromkeys(("messages", "system", "instructions", "prediction"), self.content),
-            **dict.fromkeys(("prompt", "content"), self.content),
+            **dict.fromkeys(("prompt", "content", "documents", "query", "text_1", "text_2"), self.content),
             **dict.fromkeys(("images", "multimodal_data"), self.base64_list),
             "input": self.input,
             "image_data": self.legacy_images,
@@ -92,23 +92,25 @@ class _Walk:
         kind = node.get("type")
         if kind is not None:
             self.text(node, "type", f"{at}.type")
-        if kind is not None and kind not in vocabulary.PART_TYPES:
-            if kind not in self.allowed:
-                _unscannable("type", kind, at)
-            if node.get("image_url") is not None:
-                self.image_url(node, "image_url", f"{at}.image_url")
-            return
-        if kind is None and "id" in node and "role" not in node and "item_reference" not in self.allowed:
-            _unscannable("type", "item_reference", at)
+        if kind is None and "id" in node and "role" not in node:
+            kind = "item_reference"
         # vLLM keys its cache of image features on this, so it could call up a picture that was never scanned.
-        has_uuid = node.pop("uuid", None) is not None
+        by_uuid = node.pop("uuid", None) is not None and "role" not in node
         before = len(self.slots)
-        further = vocabulary.PART_TYPES.get(kind or "")
-        plain = vocabulary.PART_FIELDS | further if further else vocabulary.PART_FIELDS
-        self.fields(node, at, self.part_handlers, plain)
-        by_file = "file_id" in self.allowed and not has_uuid and ("file_id" in node or "source" in node)
-        if len(self.slots) == before and (has_uuid or kind in vocabulary.IMAGE_TYPES) and not by_file:
+        self.fields(node, at, self.part_handlers, self.plain_fields(node, kind, at))
+        by_file = "file_id" in self.allowed and ("file_id" in node or "source" in node)
+        if len(self.slots) == before and (by_uuid or (kind in vocabulary.IMAGE_TYPES and not by_file)):
             raise Refusal(Cause.UNSUPPORTED, "send the image itself: a uuid or id cannot be scanned.", at)
+
+    def plain_fields(self, node: dict[str, Any], kind: str | None, at: str) -> Collection[str]:
+        if kind is None or kind in vocabulary.PART_TYPES:
+            further = vocabulary.PART_TYPES.get(kind or "")
+            return vocabulary.PART_FIELDS | further if further else vocabulary.PART_FIELDS
+        if kind not in self.allowed:
+            _unscannable("type", kind, at)
+        # The operator vouches for this type's own fields, but any object can claim to be of it.
+        watched = (self.part_handlers.keys() | vocabulary.UNSCANNABLE) - {"source"}
+        return {key for key in node if key.casefold() not in watched}
 
     def text(self, holder: Any, key: Any, at: str) -> None:
         if not isinstance(holder[key], str):
@@ -125,6 +127,8 @@ class _Walk:
     def image_source(self, part: dict[str, Any], key: str, at: str) -> None:
         """Anthropic's image. vLLM reads any type but `url` as base64, so this does too."""
         source = part[key]
+        if isinstance(source, str) and part.get("type") == "search_result":
+            return
         if not isinstance(source, dict):
             raise Refusal(Cause.UNSUPPORTED, "expected an object.", at)
         self.fields(source, at, {}, ("type", "media_type", "data", "url"))
