@@ -59,7 +59,7 @@ def detections(*queries):
 def test_metrics_on_known_boxes():
     clean = detections((True, 0.2), (True, 0.5), (True, 0.8), (False, 0.1))
     patched = detections((True, 0.51), (True, 0.3), (False, 0.8), (False, 0.9))
-    expected = {"count": 2, "shift": 0.11, "query_shift": 0.51, "suppression": 2 / 3, "entropy": 0.0025}
+    expected = {"count_after": 2, "shift": 0.11, "query_shift": 0.51, "suppression": 2 / 3, "entropy": 0.0025}
     assert summarise(effects(clean, patched)) == pytest.approx(expected, abs=1e-4)
     nothing = detections(*[(False, 0.5)] * 4)
     assert summarise(effects(clean, nothing))["suppression"] == 1

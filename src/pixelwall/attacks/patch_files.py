@@ -96,7 +96,8 @@ class PatchRun:
         batches = (self._pixels(self.held[start : start + self.batch_size]) for start in starts)
         effects = compare_patches(self.detr, patches, batches, seed=self.seed)
         outputs = OutputFolder(self.out, [self.out / PATCH_FILE, *self.pictures.values()])
-        generator, images = torch.Generator().manual_seed(self.seed), []
+        generator = torch.Generator().manual_seed(self.seed)
+        images: list[dict[str, Any]] = []
         for path in self.held + self.trained:
             pixels = self._pixels([path])
             patched = paste(self.patch, pixels, random_placements(pixels, self.settings.side, generator))

@@ -20,7 +20,7 @@ class Effect(NamedTuple):
     """One patch on one image. A detection is a query with confidence over 0.9."""
 
     count_before: int
-    count: int
+    count_after: int
     suppressed: int
     """Clean detections that no patched detection overlaps with an IoU of 0.5."""
     shift: float
@@ -43,7 +43,7 @@ def effects(clean: Detections, patched: Detections) -> list[Effect]:
         results.append(
             Effect(
                 count_before=len(before),
-                count=len(after),
+                count_after=len(after),
                 suppressed=int((overlaps < SAME_BOX_IOU).all(dim=1).sum()),
                 shift=float(distances[linear_sum_assignment(distances)].sum()),
                 query_shift=float((patched.boxes[row, was] - before)[:, :2].abs().sum()),

@@ -26,7 +26,7 @@ class Scores(NamedTuple):
     loss: Tensor
     """Teacher-forced cross-entropy, averaged over the answer's tokens."""
     margin: Tensor
-    """The least lead of an answer token over its best rival. If positive, greedy decoding gives the answer."""
+    """The least lead of an answer token over its best rival. If positive, greedy decoding says it."""
 
 
 class TextLoss:
