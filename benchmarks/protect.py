@@ -1,6 +1,6 @@
 """What `protect` adds to the time to first token, and its verdicts inside `generate`.
 
-    python benchmarks/protect.py DETECTOR CLEAN_IMAGE [--repeats 20] [--images PATH...]
+    python -m benchmarks.protect DETECTOR CLEAN_IMAGE [--repeats 20] [--images PATH...]
 
 The guard's own time is measured directly, as the time in a call less the model's, since that is finer than
 the noise between whole calls. Whole calls with and without it are timed too, in turns.
@@ -8,7 +8,6 @@ the noise between whole calls. Whole calls with and without it are timed too, in
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.clock import now
 from pixelwall import AdversarialImageError, load_image, protect
 from pixelwall.detectors.detector import Detector
 from pixelwall.firewall.protect import Guard
@@ -27,18 +27,14 @@ from pixelwall.models.tap import Tap
 
 
 class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds = 0.0
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds = device, 0.0
 
     def around(self, function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
-        wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-
         def timed(*args: Any) -> Any:
-            wait()
-            start = time.perf_counter()
+            start = now(self.device)
             result = function(*args)
-            wait()
-            self.seconds += sign * (time.perf_counter() - start)
+            self.seconds += sign * (now(self.device) - start)
             return result
 
         return timed
@@ -54,7 +50,7 @@ def main() -> None:
     detector = Detector.load(args.detector)
     record = detector.record
     adapter = load_model(record.model.id, revision=record.model.revision, preprocessing=record.preprocessing)
-    guard, watch, handle = protect(adapter.model, detector), Stopwatch(), Guard.handle
+    guard, watch, handle = protect(adapter.model, detector), Stopwatch(adapter.device), Guard.handle
 
     def first_token(inputs: dict[str, Any]) -> torch.Tensor:
         options = {
@@ -78,9 +74,9 @@ def main() -> None:
             logits, watch.seconds = [], 0.0
             for name, block in [("plain", nullcontext()), ("protected", guard)][:: 1 if turn % 2 else -1]:
                 with block:
-                    start = time.perf_counter()
+                    start = now(adapter.device)
                     logits.append(first_token(inputs))
-                    times[name].append(time.perf_counter() - start)
+                    times[name].append(now(adapter.device) - start)
             times["the guard's own"].append(watch.seconds)
             if not torch.equal(*logits):
                 raise SystemExit("the guard changed the logits")

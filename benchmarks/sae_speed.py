@@ -1,6 +1,6 @@
 """SAEgis at the paper's size on random weights of Qwen2.5-VL-3B's shape, against a plain transcription.
 
-    python benchmarks/sae_speed.py [--device cuda] [--images 32] [--repeats 3]
+    python -m benchmarks.sae_speed [--device cuda] [--images 32] [--repeats 3]
 
 Needs no download. The plain version encodes densely and takes `topk`, in the same precision.
 """
@@ -8,7 +8,7 @@ Needs no download. The plain version encodes densely and takes `topk`, in the sa
 import argparse
 import json
 import statistics
-import time
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen2VLImageProcessor
 
+from benchmarks.clock import now
 from pixelwall.detectors.from_sae import count_scorer, row_scorer
 from pixelwall.models.adapter import Adapter
 from pixelwall.models.loading import family_of
@@ -63,15 +64,12 @@ def plain_count(saes: dict[str, TopKSae], selected: dict[str, Tensor], found: di
 
 def measure(jobs: dict[str, Callable[[], Any]], device: torch.device, repeats: int) -> dict[str, float]:
     """Median milliseconds, taking turns so that a busy moment hits every job alike."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(repeats + (device.type == "cuda")):
         for name, job in jobs.items():
-            wait()
-            start = time.perf_counter()
+            start = now(device)
             job()
-            wait()
-            times[name].append(1000 * (time.perf_counter() - start))
+            times[name].append(1000 * (now(device) - start))
     return {name: round(statistics.median(values[-repeats:]), 3) for name, values in times.items()}
 
 
@@ -119,12 +117,13 @@ def main() -> None:
             "plain": lambda: plain_count(saes, selected, found),
             "matrix products alone": lambda: [sae.encoder(found[layer]).shape for layer, sae in saes.items()],
             "exact": lambda: exact.score(found),
-            "exact, without Triton": exact_without_triton,
+            **({"exact, without Triton": exact_without_triton} if device.type == "cuda" else {}),
             "k-row": lambda: rows.score(found),
         },
         device,
-        args.repeats * (3 if device.type == "cuda" else 1),
+        9 if device.type == "cuda" else 3,
     )
+    print(f"SAE stage, ms: {stage}", file=sys.stderr, flush=True)
     early = {layer: saes[layer] for layer in list(WIDTHS)[:2]}
     early_rows = row_scorer(early, features).to(device, dtype)
     scan = measure(

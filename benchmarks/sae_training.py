@@ -1,7 +1,7 @@
 """SAE training speed against sparsify, on the same tokens, and a check that each reads the other's folders.
 
     pip install eai-sparsify
-    python benchmarks/sae_training.py IMAGES [--device cuda --latents 32768 --k 64 --batch 4096]
+    python -m benchmarks.sae_training IMAGES [--device cuda --latents 32768 --k 64 --batch 4096]
 
 Tokens are DINOv2-small's block 2 on up to 200 images; a tenth of the images are held out. sparsify's step is
 its Trainer's, without the language model, for both of its usual optimisers. Its Adam has the warm-up
@@ -10,7 +10,6 @@ shortened to a tenth of the run.
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -23,6 +22,7 @@ from sparsify.sign_sgd import SignSGD
 from torch import Tensor
 from transformers import get_linear_schedule_with_warmup
 
+from benchmarks.clock import now
 from pixelwall.images.load import load_image
 from pixelwall.images.walk import find_images
 from pixelwall.models.loading import load_model
@@ -103,7 +103,6 @@ def main() -> None:
     torch.set_float32_matmul_precision(
         "high" if train.is_cuda else "highest"
     )  # As sparsify sets it for a GPU.
-    wait = torch.cuda.synchronize if train.is_cuda else lambda: None
     torch.manual_seed(0)
     example = train[torch.randperm(len(train))[: args.batch]]
     runs = {
@@ -114,11 +113,9 @@ def main() -> None:
     seconds = dict.fromkeys(runs, 0.0)
     for number, batch in enumerate(shuffled_batches(train, args.batch, args.steps, 0)):
         for name, (step, _) in runs.items():
-            wait()
-            start = time.perf_counter()
+            start = now(train.device)
             step(batch)
-            wait()
-            seconds[name] += (time.perf_counter() - start) * (
+            seconds[name] += (now(train.device) - start) * (
                 number >= 5
             )  # Kernels compile on the first steps.
     saes = {name: finish() for name, (_, finish) in runs.items()}

@@ -1,6 +1,6 @@
 """Precision, recall and F1 of every `fit` method on SmolVLM-256M, at 2% false alarms.
 
-    python benchmarks/saegis.py DATA --cache DIR [--methods saegis refined] [--detector D]
+    python -m benchmarks.saegis DATA --cache DIR [--methods saegis refined] [--detector D]
 
 DATA holds manifest.csv and nips17/. Methods are fitted on 220 clean `train` pictures and one attack's
 `dev` images, calibrated on 150 other clean pictures, and tested on pictures 0-99. Activations are computed
