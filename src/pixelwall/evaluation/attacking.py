@@ -1,10 +1,11 @@
 """The attack stage: lossless images in the cache, a batch at a time."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import model_validator
 from torchvision.transforms.functional import to_pil_image
 
-from pixelwall.attacks.jailbreak import DEFAULT_PROMPT
+from pixelwall.attacks.jailbreak import DEFAULT_PROMPT, Jailbreak
 from pixelwall.attacks.recipe import Attacker, Recipe
 from pixelwall.evaluation.cache import digest, identity
 from pixelwall.evaluation.samples import Images
@@ -45,12 +46,8 @@ def make_attacks(lab: "Lab", name: str, spec: AttackSpec, clean: Images, against
     """`clean` attacked, in order. `against` is the defence that an adaptive attack knows."""
     key = [identity(spec), against and against.calibrated_key]
 
-    @cache
-    def attacker() -> Attacker:
-        return Attacker(spec, device=lab.device, defence=against and against.as_attacker_sees_it())
-
     def fill(batch: Images, seed: int, folder: Path) -> None:
-        runner, rewrite = attacker(), against and against.defence.rewrite
+        runner, rewrite = _attacker(lab, spec, against), against and against.defence.rewrite
         if runner.kind == "vlm":
             prompts = (batch[0].prompt,) if batch[0].prompt else spec.prompts or (DEFAULT_PROMPT,)
             runner.recipe = spec.model_copy(update={"prompts": tuple(map(rewrite or str, prompts))})
@@ -85,6 +82,16 @@ def make_attacks(lab: "Lab", name: str, spec: AttackSpec, clean: Images, against
             for row, (twin, outcome) in enumerate(zip(batch, outcomes, strict=True))
         ]
     return Images(made)
+
+
+def _attacker(lab: "Lab", spec: AttackSpec, against: "Guard | None") -> Attacker:
+    """Attacks on the same models share one copy of them."""
+    speaks = bool(spec.texts or spec.prompts) or spec.method == Jailbreak.name
+    key = (spec.model_names(), spec.transfers, spec.crop, spec.tiles, speaks, spec.target_class)
+    attacker = copy.copy(lab.shared(("attacker", key), lambda: Attacker(spec, device=lab.device)))
+    attacker.recipe, attacker.attack = spec, spec.attack()
+    attacker.defence = against and against.as_attacker_sees_it()
+    return attacker
 
 
 @contextmanager

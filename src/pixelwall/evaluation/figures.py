@@ -31,7 +31,7 @@ class Scores(NamedTuple):
     threshold: float
 
 
-def _style() -> AbstractContextManager[None]:
+def style() -> AbstractContextManager[None]:
     return rc_context(
         {
             "text.parse_math": False,  # Names are the user's text.
@@ -45,14 +45,14 @@ def _style() -> AbstractContextManager[None]:
     )
 
 
-def _panels(canvas: figure.Figure, titles: Sequence[str], height: float = 2.4) -> Iterator[Axes]:
+def panel_grid(canvas: figure.Figure, titles: Sequence[str], height: float = 2.4) -> Iterator[Axes]:
     across, down = min(len(titles), _ACROSS), math.ceil(len(titles) / _ACROSS)
     canvas.set_size_inches(max(3.0 * across, 4.5), height * down + 0.5)
     for place, title in enumerate(titles, 1):
         yield canvas.add_subplot(down, across, place, title=fill(title, 36))
 
 
-def _finished(title: str, canvas: figure.Figure) -> Figure:
+def finished(title: str, canvas: figure.Figure) -> Figure:
     named = {}
     for axes in canvas.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -74,9 +74,9 @@ def _colours(panels: Mapping[str, Scores]) -> dict[str, str]:
 def roc_curves(title: str, panels: Mapping[str, Scores]) -> Figure:
     from sklearn.metrics import roc_curve
 
-    with _style():
+    with style():
         canvas, colours = figure.Figure(layout="constrained"), _colours(panels)
-        for axes, scores in zip(_panels(canvas, list(panels)), panels.values(), strict=True):
+        for axes, scores in zip(panel_grid(canvas, list(panels)), panels.values(), strict=True):
             for name, attacked in scores.attacked.items():
                 truth = [0] * len(scores.clean) + [1] * len(attacked)
                 alarms, recall, _ = roc_curve(truth, [*scores.clean, *attacked])
@@ -85,13 +85,13 @@ def roc_curves(title: str, panels: Mapping[str, Scores]) -> Figure:
                 axes.plot(*used, "o", color=colours[name], markersize=4)
             axes.plot([0, 1], [0, 1], ":", color=_CLEAN, linewidth=0.8)
             axes.set(xlabel="false alarms", ylabel="attacks flagged")
-        return _finished(f"{title}. A dot marks the threshold.", canvas)
+        return finished(f"{title}. A dot marks the threshold.", canvas)
 
 
 def histograms(title: str, panels: Mapping[str, Scores]) -> Figure:
-    with _style():
+    with style():
         canvas, colours = figure.Figure(layout="constrained"), _colours(panels)
-        for axes, scores in zip(_panels(canvas, list(panels)), panels.values(), strict=True):
+        for axes, scores in zip(panel_grid(canvas, list(panels)), panels.values(), strict=True):
             bins = np.histogram_bin_edges(np.concatenate([scores.clean, *scores.attacked.values()]), 30)
             axes.stairs(
                 np.histogram(scores.clean, bins)[0], bins, fill=True, color=_CLEAN, alpha=0.6, label="clean"
@@ -100,14 +100,14 @@ def histograms(title: str, panels: Mapping[str, Scores]) -> Figure:
                 axes.stairs(np.histogram(attacked, bins)[0], bins, color=colours[name], label=name)
             axes.axvline(scores.threshold, color="black", linestyle="--", linewidth=0.8)
             axes.set(xlabel="score", ylabel="images")
-        return _finished(f"{title}. The dashed line is the threshold.", canvas)
+        return finished(f"{title}. The dashed line is the threshold.", canvas)
 
 
 def feature_overlap(title: str, panels: Mapping[str, Mapping[str, Sequence[int]]]) -> Figure:
     """For each SAE, the share of selected latents that each two fits have in common."""
-    with _style():
+    with style():
         canvas = figure.Figure(layout="constrained")
-        for axes, fits in zip(_panels(canvas, list(panels), 3.4), panels.values(), strict=True):
+        for axes, fits in zip(panel_grid(canvas, list(panels), 3.4), panels.values(), strict=True):
             sets = [set(indices) for indices in fits.values()]
             shared = np.array([[100 * len(a & b) / min(len(a), len(b)) for b in sets] for a in sets])
             axes.imshow(shared, vmin=0, vmax=100, cmap="Blues", interpolation="none")
@@ -117,7 +117,7 @@ def feature_overlap(title: str, panels: Mapping[str, Mapping[str, Sequence[int]]
             axes.set_xticks(range(len(fits)), list(fits), rotation=60, ha="right")
             axes.set_yticks(range(len(fits)), list(fits))
         canvas.set_figwidth(canvas.get_figwidth() * 1.35)
-        return _finished(title, canvas)
+        return finished(title, canvas)
 
 
 def example_of(title: str, sample: Sample, notes: dict[str, str]) -> Example:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,21 @@ from torch import Tensor
 from pixelwall.attacks.batch import BATCH_PIXELS, read_picture, stack_pictures
 from pixelwall.attacks.journal import file_digest
 from pixelwall.core.errors import ImageError, UsageError
+
+_SMALL_PIXELS = 224 * 224
+
+
+def _read(path: Path, side: int | None) -> Image:
+    try:
+        return read_picture(path, side)
+    except ImageError as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+@lru_cache(4096)
+def _read_small(path: Path, side: int | None, content: str | None) -> Image:
+    """Every defence reads the same images again. This keeps 0.8 GB of them at most."""
+    return _read(path, side)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +48,13 @@ class Sample:
     """What the attack harness found: `success`, `linf` and `l2`."""
 
     def read(self) -> Image:
-        try:
-            return read_picture(self.path, self.side)
-        except ImageError as error:
-            raise UsageError(f"{self.path}: {error}") from error
+        if self.size[0] * self.size[1] > _SMALL_PIXELS:
+            return _read(self.path, self.side)
+        return _read_small(self.path, self.side, self.content).copy()
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        return (self.side, self.side) if self.side else self.read().size
+        return (self.side, self.side) if self.side else _read(self.path, None).size
 
     @cached_property
     def content(self) -> str | None:
