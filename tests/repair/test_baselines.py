@@ -112,9 +112,10 @@ def test_every_kind_runs_in_an_evaluation(tmp_path):
         """,
     )
     for name in ("patches", "tokens", "blur", "jpeg", "diffpure", "trained"):
-        assert min(
-            each["cosine_to_original"] for each in records(tmp_path, study="seen", defence=name)
-        ) < 1 - 1e-7
+        assert (
+            min(each["cosine_to_original"] for each in records(tmp_path, study="seen", defence=name))
+            < 1 - 1e-7
+        )
     assert len({each["score"] for each in records(tmp_path, study="canary", defence="cider")}) == 6
     few, many = (row(found["spectrum"].tables[0], Defence=f"tokens, gamma {gamma}") for gamma in (0.1, 1))
     assert few["Threshold over the edge"].value >= many["Threshold over the edge"].value > 1

@@ -15,7 +15,7 @@ from pixelwall.repair.eigenshield import PatchShield, TokenShield
 from pixelwall.repair.filters import Blur, Jpeg
 from pixelwall.repair.purifier import Purifier
 
-DEFAULT = "blur"
+DEFAULT = "purifier"
 TOKEN_SHIELD = "eigenshield-tokens"
 
 PIXEL_REPAIRS: dict[str, Callable[[Detector | None, torch.device | str], PixelRepair]] = {

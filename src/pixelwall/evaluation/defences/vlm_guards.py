@@ -29,6 +29,9 @@ class UniGuard(DefenceSpec):
     candidates: PositiveInt = 100
 
     def build(self, source: Source) -> Defence:
+        return source.lab.shared(source.folder, lambda: self._train(source))
+
+    def _train(self, source: Source) -> Defence:
         purify, phrase = None, uniguard.FIXED_GUARD if self.text == "fixed" else None
         if self.image:
             pattern = self._learner(source).image_guard(self.steps, self.eps / 255)
@@ -54,7 +57,10 @@ class ProjectorTraining(DefenceSpec, projector.ProjectorTraining):
     model: str
 
     def build(self, source: Source) -> Defence:
-        trained = projector.train_projector(source.lab.vlm(self.model).adapter, source.clean().pixels(), self)
+        adapter = source.lab.vlm(self.model).adapter
+        trained = source.lab.shared(
+            source.folder, lambda: projector.train_projector(adapter, source.clean().pixels(), self)
+        )
         return Defence(install=lambda model: projector.in_place_of_projector(family_of(model), trained))
 
 

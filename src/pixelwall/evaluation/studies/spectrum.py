@@ -75,9 +75,9 @@ def _plots(name: str, shield: EigenShield, eigenvalues: dict[str, Tensor]) -> Fi
     levels, scores, causal = (
         each.cpu().numpy() for each in (shield.levels, shield.nonconformity, shield.causal)
     )
-    with figures._style():
+    with figures.style():
         canvas = figure.Figure(layout="constrained")
-        spectra, each_image, rbns, sweep = figures._panels(canvas, titles)
+        spectra, each_image, rbns, sweep = figures.panel_grid(canvas, titles)
         for index, (label, values) in enumerate(eigenvalues.items()):
             spectra.semilogy(
                 values.median(0).values.numpy(),
@@ -97,4 +97,4 @@ def _plots(name: str, shield: EigenShield, eigenvalues: dict[str, Tensor]) -> Fi
         rbns.set(xlabel="eigenvalue over the edge", ylabel="nonconformity")
         sweep.plot(_GAMMAS, [shield.with_settings(gamma=gamma).threshold for gamma in _GAMMAS], color="black")
         sweep.set(xlabel="gamma", ylabel="threshold over the edge")
-        return figures._finished(f"{name}. The dashed upright line is the threshold.", canvas)
+        return figures.finished(f"{name}. The dashed upright line is the threshold.", canvas)

@@ -36,8 +36,8 @@ class Recipe(Settings):
     seed: int = 0
     warm_up: Stage = Stage(steps=4000, batch=8, side=64, learning_rate=3e-3)
     """Small enough for a CPU."""
-    pixels: Stage = Stage(steps=1000, learning_rate=3e-3)
-    features: Stage = Stage(steps=2000, batch=48, side=112, learning_rate=1.5e-3, feature_weight=3)
+    pixels: Stage = Stage(steps=1500, batch=96, learning_rate=3e-3)
+    features: Stage = Stage(steps=2500, batch=40, side=112, learning_rate=1.5e-3, feature_weight=3)
     encoders: dict[str, tuple[PositiveInt, PositiveFloat]] = {  # noqa: RUF012
         "HuggingFaceTB/SmolVLM-256M-Instruct": (256, 0.7),
         "facebook/dinov2-small": (140, 0.3),
@@ -122,7 +122,7 @@ class _Optimiser:
     def step(self, learning_rate: float) -> None:
         nn.utils.clip_grad_norm_(self.purifier.parameters(), 2.0)
         for kernel, matrix in self.matrices.items():
-            matrix.grad = None if kernel.grad is None else _matrix(kernel.grad)
+            matrix.grad = None if kernel.grad is None else kernel.grad.permute(0, 2, 3, 1).flatten(1)
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = learning_rate
             optimiser.step()
