@@ -21,6 +21,10 @@ from pixelwall.models.families import Inputs
 from pixelwall.models.vit import class_tokens
 
 
+_GAIN = 3
+"""Lets a bias reach the several nats that it takes to silence a token."""
+
+
 class GatesConfig(Settings):
     diagnoser: DiagnoserConfig
     blocks: tuple[NonNegativeInt, ...] = Field(min_length=1)
@@ -28,58 +32,54 @@ class GatesConfig(Settings):
     heads: PositiveInt
     tokens: PositiveInt
     hidden: PositiveInt = 32
-    """The width of the MLP on attention rows."""
-    rank: NonNegativeInt = 16
-    """Of each head's correction from the tokens. Zero leaves the paper's gate, which sees only the map."""
+    reads_tokens: bool = True
+    """Whether a second MLP reads the block's input tokens. The paper's gate sees only the attention map."""
 
 
-class RoutedLinear(nn.Module):
-    """A linear layer for each behaviour, so that one batch may hold all of them."""
+class RoutedMlp(nn.Module):
+    """Eq. 9's MLP after a layer norm, once for each behaviour, so that one batch may hold all of them."""
 
-    def __init__(self, behaviours: int, inputs: int, outputs: int, *, zero: bool = False) -> None:
+    def __init__(self, behaviours: int, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        # Every behaviour starts alike, so that one gate can be trained first and then told apart.
-        weight = torch.zeros(inputs, outputs) if zero else torch.randn(inputs, outputs) / inputs**0.5
-        self.weight = nn.Parameter(weight.repeat(behaviours, 1, 1))
-        self.bias = nn.Parameter(torch.zeros(behaviours, 1, outputs))
+        # All start alike, so that one gate can be trained first and then told apart.
+        self.first = nn.Parameter(
+            (torch.randn(inputs, hidden) / (3 * inputs) ** 0.5).repeat(behaviours, 1, 1)
+        )
+        self.first_bias = nn.Parameter(torch.zeros(behaviours, 1, hidden))
+        self.second = nn.Parameter(torch.zeros(behaviours, hidden, outputs))
+        self.second_bias = nn.Parameter(torch.zeros(behaviours, 1, outputs))
 
     def forward(self, values: Tensor, routes: Tensor) -> Tensor:
-        """Maps [batch, n, inputs], each row with the mixture of layers in `routes` [batch, behaviours]."""
-        weight, bias = (
-            torch.tensordot(routes, each.to(routes.dtype), 1) for each in (self.weight, self.bias)
+        """Maps [batch, n, inputs], each row with the mixture of weights in `routes` [batch, behaviours]."""
+        first, first_bias, second, second_bias = (
+            torch.tensordot(routes, each.to(routes.dtype), 1)
+            for each in (self.first, self.first_bias, self.second, self.second_bias)
         )
-        return torch.baddbmm(bias, values, weight)
+        hidden = torch.baddbmm(first_bias, functional.layer_norm(values, values.shape[-1:]), first)
+        return torch.baddbmm(second_bias, functional.gelu(hidden), second)
 
 
 class BlockGate(nn.Module):
     def __init__(self, config: GatesConfig) -> None:
         super().__init__()
-        self.heads, self.rank = config.heads, config.rank
         behaviours, width = len(config.diagnoser.behaviours), config.diagnoser.width
-        self.row_in = RoutedLinear(behaviours, config.tokens, config.hidden)
-        self.row_out = RoutedLinear(behaviours, config.hidden, config.tokens, zero=True)
-        if config.rank:
-            self.queries = RoutedLinear(behaviours, width, config.heads * config.rank, zero=True)
-            self.keys = RoutedLinear(behaviours, width, config.heads * config.rank)
-            self.token_in = RoutedLinear(behaviours, width, 2 * config.hidden)
-            self.token_out = RoutedLinear(behaviours, 2 * config.hidden, 2 * config.heads, zero=True)
+        self.on_rows = RoutedMlp(behaviours, config.tokens, config.hidden, config.tokens)
+        self.on_tokens = (
+            RoutedMlp(behaviours, width, config.hidden, 3 * config.heads) if config.reads_tokens else None
+        )
 
     def forward(self, logits: Tensor, tokens: Tensor, routes: Tensor) -> Tensor:
+        """Attention [batch, heads, tokens, tokens] from logits of that shape and the block's input."""
         routes = routes.to(logits.dtype)
-        rows = functional.layer_norm(logits.softmax(-1), logits.shape[-1:]).flatten(1, 2)
-        change = self.row_out(functional.gelu(self.row_in(rows, routes)), routes).view_as(logits)
-        if not self.rank:
+        change = self.on_rows(logits.softmax(-1).flatten(1, 2), routes).view_as(logits)
+        if self.on_tokens is None:
             return (logits + change).softmax(-1)
-        tokens = functional.layer_norm(tokens, tokens.shape[-1:]).to(logits.dtype)
-        queries, keys = (
-            layer(tokens, routes).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for layer in (self.queries, self.keys)
-        )
-        sharpness, trust = self.token_out(functional.gelu(self.token_in(tokens, routes)), routes).mT.chunk(
-            2, 1
-        )
-        change = change + (queries * self.rank**-0.5) @ keys.mT + 3 * trust[:, :, None]
-        return change.addcmul(logits, 1 + sharpness[..., None]).softmax(-1)
+        # For each head and token: how sharply it looks, how much others look at it, and how much it does.
+        sharpness, weight, own = self.on_tokens(tokens.to(logits.dtype), routes).mT.chunk(3, 1)
+        change = change + _GAIN * weight[:, :, None]
+        change = change.addcmul_(logits, sharpness.clamp(max=2).exp()[..., None])
+        change.diagonal(dim1=-2, dim2=-1).add_(own, alpha=_GAIN)
+        return change.softmax(-1)
 
 
 class Gates(Part):

@@ -26,7 +26,7 @@ def heat_on(view: Image.Image, attention: Tensor, peak: float | None = None) -> 
 def attention_figure(
     title: str, view: Image.Image, overall: Mapping[str, Tensor], heads_title: str, heads: Tensor
 ) -> Image.Image:
-    """The picture and the `overall` maps by caption, on one colour scale, above `heads` [heads, rows, columns]."""
+    """The picture and the `overall` maps by caption, on one scale, above `heads` [heads, rows, columns]."""
     across = min(len(heads), _HEADS_ACROSS)
     down = math.ceil(len(heads) / across)
     heights = [3.7, 0.4 + down * (0.25 + 10 / _HEADS_ACROSS)]

@@ -113,8 +113,8 @@ class Diagnosis(DefenceStudy):
 
 
 _CAPTION = (
-    "The diagnoser is right when it gives the nearest K-means cluster. Shift and flattening are medians, of the "
-    "class token's attention in the last block against that on the clean twin."
+    "The diagnoser is right when it gives the nearest K-means cluster. Shift and flattening are medians, "
+    "of the class token's attention in the last block against that on the clean twin."
 )
 
 
@@ -131,7 +131,7 @@ def _clusters(diagnoser: Diagnoser) -> Table:
         for index, behaviour in enumerate(config.behaviours)
     ]
     caption = (
-        f"On the fitting attacks. 95% of noisy images stay under a shift of {config.harmless.shift:.3f} and a "
-        f"flattening of {config.harmless.flattening:.3f}; a cluster is named after what it exceeds most."
+        f"On the fitting attacks. 95% of noisy images stay under a shift of {config.harmless.shift:.3f} and "
+        f"a flattening of {config.harmless.flattening:.3f}; a cluster is named after what it exceeds most."
     )
     return Table("The clusters", rows, caption)

@@ -24,14 +24,14 @@ _SMALLEST_CROP = 0.6
 
 
 class ExampleSettings(Settings):
-    crops: PositiveInt = 2048
+    crops: PositiveInt = 1536
     attacks: tuple[str, ...] = Field(default=("pgd", "fgsm", "bim", "eot-pgd"), min_length=1)
     """Batches take turns among them. These are the paper's four."""
     steps: PositiveInt = 10
     eps: tuple[PositiveFloat, ...] = Field(default=(8, 16, 8, 4), min_length=1)
     """In grey levels. The crops of a batch take turns among them."""
     scales: tuple[PositiveFloat, ...] = Field(default=(1, 0.9, 1.3), min_length=1)
-    """The side of the attacked file as a multiple of the model's, since resizing changes an attack's trace."""
+    """The attacked file's side as a multiple of the model's, since resizing changes an attack's trace."""
 
 
 @dataclass(frozen=True, kw_only=True)

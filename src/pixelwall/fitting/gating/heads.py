@@ -65,7 +65,7 @@ def fit_detector(seen: Inspected, block: int, more_attacked: Sequence[Tensor] = 
 
 
 def fit_diagnoser(seen: Inspected, block: int, clusters: int, seed: int) -> Diagnoser:
-    """PCA and K-means on the attacked class tokens, names by measurement, and an MLP that learns the labels."""
+    """PCA and K-means on the attacked class tokens, names by measurement, and an MLP for the labels."""
     from sklearn.cluster import KMeans
     from sklearn.decomposition import PCA
 

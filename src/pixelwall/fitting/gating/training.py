@@ -29,16 +29,16 @@ _CLEAN_SHARE = 1 / 8
 class GateSettings(Settings):
     first_block: NonNegativeInt = 0
     """Counted from zero; every later block is gated too. The paper's is 6."""
-    rank: NonNegativeInt = 16
-    """See `GatesConfig`. Zero gives the paper's gate."""
+    reads_tokens: bool = True
+    """False gives the paper's gate, which sees only the attention map."""
     epochs: PositiveFloat = 5
     """Of one gate for all behaviours, which every behaviour's own gate then starts from."""
     own_epochs: float = Field(default=1, ge=0)
     """Of each behaviour's own gate."""
     batch: PositiveInt | None = None
     """By default 8 on a CPU and 48 on a GPU."""
-    learning_rate: PositiveFloat = 2e-3
-    answer_weight: float = Field(default=0.05, ge=0)
+    learning_rate: PositiveFloat = 4e-3
+    answer_weight: float = Field(default=0.15, ge=0)
     """Of the divergence from the clean twin's class probabilities, beside the distance of features."""
 
 
@@ -56,7 +56,7 @@ class GateTrainer:
             blocks=tuple(range(settings.first_block, last + 1)),
             heads=self.seen.clean.attention[last].shape[1],
             tokens=self.seen.clean.tokens,
-            rank=settings.rank,
+            reads_tokens=settings.reads_tokens,
         )
         gates = Gates(config).to(self.adapter.device)
         gates.diagnoser = diagnoser
@@ -96,7 +96,7 @@ class GateTrainer:
 def fine_tuned(network: Surrogate, examples: Examples, epochs: float, observer: Observer) -> nn.Module:
     """The paper's baseline: a copy of the whole classifier, trained on clean, FGSM and PGD images.
 
-    The labels are the frozen model's probabilities on the clean twin, which spares classes that have no picture.
+    Its labels are the frozen model's probabilities on the clean twin, to spare classes with no picture.
     """
     labels, student = _clean_outputs(network, examples)[2], copy.deepcopy(network)
     student.model.float()
