@@ -16,6 +16,7 @@ from pixelwall.core.verdict import Verdict
 
 if TYPE_CHECKING:
     from pixelwall.firewall.protect import protect
+    from pixelwall.firewall.repairer import Repairer
     from pixelwall.firewall.standalone import Firewall
     from pixelwall.images.load import load_image
 
@@ -27,6 +28,7 @@ __all__ = [
     "ImageTooLargeError",
     "ModelError",
     "PixelwallError",
+    "Repairer",
     "UsageError",
     "Verdict",
     "load_image",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that `pixelwall --help` does not wait for torch.
 _LAZY = {
     "Firewall": "pixelwall.firewall.standalone",
+    "Repairer": "pixelwall.firewall.repairer",
     "load_image": "pixelwall.images.load",
     "protect": "pixelwall.firewall.protect",
 }

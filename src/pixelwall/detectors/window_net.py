@@ -13,6 +13,9 @@ from pixelwall.core.settings import Settings
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
 
+_TURNS: tuple[Callable[[Tensor], Tensor], ...] = (lambda x: x.flip(3), lambda x: x.flip(2), lambda x: x.mT)
+"""Each undoes itself."""
+
 
 class Search(Settings):
     """A square region in which to look for one kind of attack."""
@@ -35,6 +38,8 @@ class WindowSettings(Settings):
     bound: PositiveFloat = 10.0
     """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
     max_windows: PositiveInt = 12
+    doubt: tuple[float, float] = (-2.0, 3.5)
+    """A window that scores in this range is scored again turned, shifted and enlarged, and the votes averaged."""
     allowance: NonNegativeFloat = 0.0
     """The threshold rises by this for each doubling of the pixels past one window."""
 
@@ -42,7 +47,7 @@ class WindowSettings(Settings):
 class Pooled(NamedTuple):
     scores: Tensor
     """[windows, searches]: the best region's score, less the offset."""
-    places: Tensor
+    positions: Tensor
     """[windows, searches]: that region's index among the search's positions, row by row."""
 
 
@@ -61,8 +66,31 @@ class WindowNet(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
         rows = self._bounded(token_grid(self.rows(self.backbone(pixels))))
+        if not self.settings.screen_share:
+            return rows
         screen = functional.interpolate(self.screen_votes(pixels), rows.shape[-2:], mode="bilinear")
         return torch.lerp(rows, screen, self.settings.screen_share)
+
+    def reconsidered(self, pixels: Tensor, votes: Tensor) -> Tensor:
+        """`votes`, with those of doubtful windows replaced by the mean of several looks."""
+        scores, (low, high) = self.pool(votes).scores.amax(1), self.settings.doubt
+        doubtful = ((scores > low) & (scores < high)).nonzero()[:, 0]
+        if not len(doubtful):
+            return votes
+        batch = 1 if pixels.device.type == "cpu" else 32
+        means = [self._mean_of_looks(pixels[rows], votes[rows]) for rows in doubtful.split(batch)]
+        return votes.index_copy(0, doubtful.to(votes.device), torch.cat(means))
+
+    def _mean_of_looks(self, pixels: Tensor, first: Tensor) -> Tensor:
+        grid = first.shape[-1]
+        cell = self.settings.side // grid
+        # Half a token moves every patch boundary, which changes the votes more than a mirror does.
+        shifted = functional.pad(pixels, (cell // 2, -(cell // 2)) * 2, mode="reflect")
+        turned = self(torch.cat([turn(view) for turn in _TURNS for view in (pixels, shifted)]))
+        looks = [turn(votes) for turn, votes in zip(_TURNS, turned.chunk(len(_TURNS)), strict=True)]
+        enlarged = functional.interpolate(pixels, cell * (grid + grid // 4), mode="bicubic").clamp(0, 1)
+        looks += [first, functional.interpolate(self(enlarged), grid, mode="area")]
+        return torch.cat([look.to(first.device) for look in looks]).unflatten(0, (-1, len(first))).mean(0)
 
     def screen_votes(self, pixels: Tensor) -> Tensor:
         return self._bounded(self.screen(pixels))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from PIL.Image import Image
@@ -21,9 +21,13 @@ from pixelwall.firewall.windows import WindowViews
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
 from pixelwall.images.load import ImageSource
 from pixelwall.images.readings import Reading
+from pixelwall.images.scaling import scaling_evidence
 from pixelwall.models.runtime import fast_dtype, pick_device
 from pixelwall.stats.calibration import calibrate, required_size
 
+_SCALING_THRESHOLD = 1.0
+_NEVER_SHRUNK = 256
+"""A picture no larger than this has no room to hide another at a size that models use."""
 _DESCRIPTIONS = {
     "perturbation": "adversarial perturbation",
     "patch": "adversarial patch",
@@ -42,11 +46,18 @@ class Explanation(NamedTuple):
 
 @dataclass(frozen=True)
 class _Finding:
-    """The worst reading of one input."""
+    """A measurement, and what to hold it against."""
 
     measurement: Measurement
-    reading: Reading
     allowance: float
+    reading: Reading | None = None
+    """None only for a row of a tensor."""
+    scaling: float = 0.0
+    """The evidence for a scaling attack. It has a fixed threshold of its own."""
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.scaling > _SCALING_THRESHOLD, self.measurement.score
 
 
 class Firewall:
@@ -76,7 +87,7 @@ class Firewall:
         else:
             from pixelwall.firewall.model_views import ModelViews  # Its imports take seconds.
 
-            engine = ModelViews(record.model, record.preprocessing, detector.scorers, device)
+            engine = ModelViews(record.model, record.preprocessing, detector.scorers, device, dtype)
         check_probe(engine.measure([probe_picture()])[0].score, record.probe)
         return cls(detector, engine, batch_size=8 if device.type == "cpu" else 128)
 
@@ -94,13 +105,17 @@ class Firewall:
     ) -> Iterator[Verdict]:
         """One verdict an image, in order, in bounded memory. An unreadable image gives an `error` verdict."""
         _check_is_many(images)
+        if isinstance(images, Tensor) and isinstance(self.engine, WindowViews) and limits == DEFAULT_LIMITS:
+            side = self.engine.settings.side
+            if images.shape[1:] == (3, side, side) and images.is_floating_point() and len(images):
+                return self._scan_tensor(self.engine, images)
         findings = self._findings(batches(images, limits, self.batch_size))
         return (Verdict.failed(str(f)) if isinstance(f, ImageError) else self._verdict(f) for f in findings)
 
     def explain(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Explanation:
         """As `scan`, with a map of where the evidence lies."""
         finding = self._finding(image, limits)
-        picture = finding.reading.picture
+        picture = cast(Reading, finding.reading).picture
         return Explanation(self._verdict(finding), picture, self.engine.heat(picture))
 
     def calibrated(
@@ -141,32 +156,46 @@ class Firewall:
         return finding
 
     def _findings(self, batches: Iterable[list[Event]]) -> Iterator[_Finding | ImageError]:
+        """Each input's worst reading."""
         worst: _Finding | None = None
         for batch in batches:
             pictures = [event.picture for event in batch if isinstance(event, Reading)]
             measurements = iter(self.engine.measure(pictures) if pictures else ())
             for event in batch:
                 if isinstance(event, Reading):
-                    measurement = next(measurements)
-                    if not math.isfinite(measurement.score):
-                        raise DetectorError("the detector gave a score that is not a number")
-                    if worst is None or measurement.score > worst.measurement.score:
-                        worst = _Finding(measurement, event, self.engine.allowance(event.file_pixels))
+                    found = self._found(next(measurements), event)
+                    worst = found if worst is None or found.rank > worst.rank else worst
                 else:
                     yield event or worst or ImageError("the image has no frames")
                     worst = None
 
+    def _found(self, measurement: Measurement, reading: Reading) -> _Finding:
+        large = max(reading.picture.size) > _NEVER_SHRUNK
+        scaling = scaling_evidence(reading.picture) if large else 0.0
+        return _Finding(_checked(measurement), self.engine.allowance(reading.file_pixels), reading, scaling)
+
+    def _scan_tensor(self, engine: WindowViews, images: Tensor) -> Iterator[Verdict]:
+        """Window-sized pictures go straight to the model, without a detour through the CPU."""
+        for batch in images.detach().split(engine.batch):
+            low, high = batch.aminmax()
+            if low >= 0 and high <= 1:
+                yield from (self._verdict(_Finding(_checked(m), 0.0)) for m in engine.measure_pixels(batch))
+            else:
+                yield from self.scan_many(list(batch))
+
     def _verdict(self, finding: _Finding) -> Verdict:
         found, reading = finding.measurement, finding.reading
         threshold = self.detector.record.calibration.threshold + finding.allowance
+        if finding.scaling > _SCALING_THRESHOLD:
+            found, threshold = Measurement(score=finding.scaling, kind="scaling"), _SCALING_THRESHOLD
         if found.score <= threshold:
             return Verdict(verdict="clean", score=found.score, threshold=threshold, reason="no attack found")
         reason = _DESCRIPTIONS.get(found.kind, found.kind)
         if found.region:
             reason += ", strongest in x {0}-{2}, y {1}-{3}".format(*found.region)
-        if reading.frame:
+        if reading and reading.frame:
             reason += f", in frame {reading.frame + 1}"
-        if reading.label:
+        if reading and reading.label:
             reason += f" ({reading.label})"
         return Verdict(
             verdict="adversarial",
@@ -176,6 +205,12 @@ class Firewall:
             reason=reason,
             region=found.region,
         )
+
+
+def _checked(measurement: Measurement) -> Measurement:
+    if not math.isfinite(measurement.score):
+        raise DetectorError("the detector gave a score that is not a number")
+    return measurement
 
 
 def _check_is_many(images: object) -> None:

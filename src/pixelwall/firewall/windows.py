@@ -2,10 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from pydantic import ValidationError
@@ -21,21 +20,22 @@ from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
 from pixelwall.detectors.window_net import WindowNet, WindowSettings, span
-from pixelwall.images.views import View, cut, pyramid, tile_rows, whole_view, window_at
+from pixelwall.firewall.sweep import peaks, sweep, to_pixels
+from pixelwall.images.views import View, cut, pyramid, whole_view, window_at
 from pixelwall.models.backbone import Backbone
+from pixelwall.models.graphs import Graphed
 
-_TILE = 512
-"""The screen sweeps tiles this large, whose activations stay in a CPU's cache."""
-_TILE_STEP = 64
-"""Edge tiles are filled out to a multiple of this: each new shape costs a kernel compilation."""
+
+class _Place(NamedTuple):
+    box: Box
+    """What a window shows, in pixels of the picture."""
+    zoom: tuple[float, float]
+    """Picture pixels a window pixel, across and down."""
 
 
 class _Window(NamedTuple):
     view: View
-    box: Box
-    """What it shows, in pixels of the picture."""
-    zoom: tuple[float, float]
-    """Picture pixels a view pixel, across and down."""
+    place: _Place
 
 
 class WindowViews:
@@ -44,6 +44,11 @@ class WindowViews:
     def __init__(self, net: WindowNet, device: torch.device) -> None:
         self.net, self.settings, self.device = net, net.settings, device
         self.batch = 8 if device.type == "cpu" else 256
+        self._first_look: Callable[[Tensor], Tensor] = net
+        if device.type == "cuda":
+            self._first_look = Graphed(
+                net, torch.zeros(3, self.settings.side, self.settings.side, device=device)
+            )
 
     @classmethod
     def for_detector(cls, detector: Detector, device: torch.device, dtype: torch.dtype) -> Self:
@@ -76,8 +81,17 @@ class WindowViews:
     @torch.inference_mode()
     def measure(self, pictures: Sequence[Image]) -> list[Measurement]:
         windows = [self._windows(picture) for picture in pictures]
-        found = self._measure_windows([window for group in windows for window in group])
+        flat = [window for group in windows for window in group]
+        found = self._measurements([window.place for window in flat], self._votes(flat)) if flat else iter(())
         return [max((next(found) for _ in group), key=_nan_first) for group in windows]
+
+    @torch.inference_mode()
+    def measure_pixels(self, pixels: Tensor) -> list[Measurement]:
+        """As `measure`, for pictures [batch, 3, side, side] in [0, 1], which need not leave their device."""
+        side = self.settings.side
+        votes = self._votes_on((pixels.to(self.device, torch.float32) * 255).round_() / 255)
+        whole = _Place(Box(0, 0, side, side), (1, 1))
+        return list(self._measurements([whole] * len(votes), votes))
 
     @torch.inference_mode()
     def search_scores(self, picture: Image) -> Tensor:
@@ -88,12 +102,12 @@ class WindowViews:
     def heat(self, picture: Image) -> Tensor:
         """The screen's map at full size, and the joint votes wherever those are higher."""
         cell = self.net.screen.cell
-        heat = self._smoothed(self._sweep(picture))[0]
+        heat = self._smoothed(sweep(self.net, picture, self.device))[0]
         windows = self._windows(picture)
-        for window, votes in zip(windows, self._smoothed(self._votes(windows)), strict=True):
-            left, top, right, bottom = window.box
+        for (_, place), votes in zip(windows, self._smoothed(self._votes(windows)), strict=True):
+            left, top, right, bottom = place.box
             part = heat[top // cell : math.ceil(bottom / cell), left // cell : math.ceil(right / cell)]
-            size = [math.ceil(self.settings.side * zoom / cell) + 1 for zoom in reversed(window.zoom)]
+            size = [math.ceil(self.settings.side * zoom / cell) + 1 for zoom in reversed(place.zoom)]
             spread = functional.interpolate(votes[None, None], size, mode="bilinear")[0, 0]
             part.copy_(part.maximum(spread[: part.shape[0], : part.shape[1]]))
         return heat.cpu()
@@ -111,90 +125,56 @@ class WindowViews:
             views = [functional.interpolate(pixels, (side, side), mode="bicubic", antialias=True)]
             tops, lefts = ([*range(0, size - side, side), size - side] for size in pixels.shape[-2:])
             views += [pixels[..., y : y + side, x : x + side] for y in tops for x in lefts if min(x, y) >= 0]
-        return torch.stack([self.net.pool(self.net(view)).scores.amax(1) for view in views]).amax(0)
+        votes = (self.net.reconsidered(view, self.net(view)) for view in views)
+        return torch.stack([self.net.pool(each).scores.amax(1) for each in votes]).amax(0)
 
     def _windows(self, picture: Image) -> list[_Window]:
         side = self.settings.side
         wanted = min(self.settings.max_windows, math.ceil(math.sqrt(picture.width * picture.height) / side))
         ranked = []
         for factor, level in pyramid(picture, side):
-            for priority, x, y in self._peaks(self._sweep(level), wanted):
+            for priority, x, y in peaks(self.net, sweep(self.net, level, self.device), wanted):
                 ranked.append((priority, factor, level, window_at(level, x, y, side)))
         ranked.sort(key=lambda candidate: -candidate[0])
         whole = Box(0, 0, *picture.size)
-        windows = [_Window(whole_view(picture, side), whole, (picture.width / side, picture.height / side))]
+        windows = [
+            _Window(whole_view(picture, side), _Place(whole, (picture.width / side, picture.height / side)))
+        ]
         for _, factor, level, box in ranked[:wanted]:
             shown = _clipped([edge * factor for edge in box], whole)
-            windows.append(_Window(cut(level, box, side, side), shown, (factor, factor)))
+            windows.append(_Window(cut(level, box, side, side), _Place(shown, (factor, factor))))
         return windows
 
-    def _sweep(self, picture: Image) -> Tensor:
-        """The screen's votes [1, kinds, rows, columns] over a picture of any size."""
-
-        def votes(box: Box) -> Tensor:
-            sides = (box.right - box.left, box.bottom - box.top)
-            tile = cut(picture, box, *(math.ceil(side / _TILE_STEP) * _TILE_STEP for side in sides))
-            return self.net.screen_votes(self._pixels([tile]))
-
-        grid = torch.cat([torch.cat([votes(box) for box in row], 3) for row in tile_rows(picture, _TILE)], 2)
-        cell = self.net.screen.cell
-        return grid[..., : math.ceil(picture.height / cell), : math.ceil(picture.width / cell)].cpu()
-
-    def _peaks(self, votes: Tensor, count: int) -> Iterator[tuple[float, float, float]]:
-        """Priority and centre (x, y) of the best regions, half a window or more apart."""
-        cell = self.net.screen.cell
-        priority = np.full(votes.shape[-2:], -np.inf, np.float32)
-        for search in self.settings.searches:
-            scores = self.net.region_scores(votes, search, cell)[0].numpy()
-            top, left = (
-                (whole - part + 1) // 2 for whole, part in zip(priority.shape, scores.shape, strict=True)
-            )
-            centres = priority[top : top + scores.shape[0], left : left + scores.shape[1]]
-            np.maximum(centres, scores, out=centres)
-        reach = self.settings.side // cell // 2
-        for _ in range(count):
-            row, column = divmod(int(priority.argmax()), priority.shape[1])
-            if priority[row, column] == -np.inf:
-                return
-            yield float(priority[row, column]), column * cell, row * cell
-            priority[
-                max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1
-            ] = -np.inf
-
-    def _measure_windows(self, windows: Sequence[_Window]) -> Iterator[Measurement]:
-        if not windows:
-            return
-        votes = self._votes(windows)
+    def _measurements(self, places: Sequence[_Place], votes: Tensor) -> Iterator[Measurement]:
         grid = votes.shape[-1]
         cell = self.settings.side / grid
         pooled = self.net.pool(votes)
         best = pooled.scores.max(1)
-        places = pooled.places.gather(1, best.indices[:, None])[:, 0]
-        for window, score, index, place in zip(
-            windows, best.values.tolist(), best.indices.tolist(), places.tolist(), strict=True
+        positions = pooled.positions.gather(1, best.indices[:, None])[:, 0]
+        for (box, (across, down)), score, index, position in zip(
+            places, best.values.tolist(), best.indices.tolist(), positions.tolist(), strict=True
         ):
             search = self.settings.searches[index]
             cells = min(span(search, cell), grid)
-            row, column = divmod(place, grid - cells + 1)
-            (left, top, _, _), (across, down) = window.box, window.zoom
-            xs = [left + edge * cell * across for edge in (column, column + cells)]
-            ys = [top + edge * cell * down for edge in (row, row + cells)]
-            region = _clipped([xs[0], ys[0], xs[1], ys[1]], window.box)
+            row, column = divmod(position, grid - cells + 1)
+            xs = [box.left + edge * cell * across for edge in (column, column + cells)]
+            ys = [box.top + edge * cell * down for edge in (row, row + cells)]
+            region = _clipped([xs[0], ys[0], xs[1], ys[1]], box)
             yield Measurement(score=score, kind=search.kind, region=region)
 
     def _votes(self, windows: Sequence[_Window]) -> Tensor:
         views = [window.view for window in windows]
         batches = (views[start : start + self.batch] for start in range(0, len(views), self.batch))
-        return torch.cat([self.net(self._pixels(batch)) for batch in batches]).cpu()
+        return torch.cat([self._votes_on(to_pixels(batch, self.device)) for batch in batches])
+
+    def _votes_on(self, pixels: Tensor) -> Tensor:
+        return self.net.reconsidered(pixels, self._first_look(pixels).cpu())
 
     def _smoothed(self, votes: Tensor) -> Tensor:
         """Votes averaged over neighbours, less each kind's smallest offset, for the highest kind."""
         offsets = [min(s.offset for s in self.settings.searches if s.kind == kind) for kind in self.net.kinds]
         smooth = functional.avg_pool2d(functional.pad(votes, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
         return (smooth - torch.tensor(offsets).view(-1, 1, 1)).amax(1)
-
-    def _pixels(self, views: Sequence[View]) -> Tensor:
-        return torch.from_numpy(np.stack(views)).to(self.device).permute(0, 3, 1, 2) / 255
 
 
 def _nan_first(measurement: Measurement) -> float:

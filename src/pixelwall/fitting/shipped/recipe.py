@@ -35,12 +35,13 @@ class Recipe(Settings):
     windows: WindowSettings = WindowSettings(
         searches=(
             Search(kind="perturbation", side=224),
-            Search(kind="perturbation", side=140),
-            Search(kind="perturbation", side=84),
-            Search(kind="patch", side=42),
-            Search(kind="noise", side=112),
-        )
+            Search(kind="perturbation", side=140, offset=1.5),
+            Search(kind="perturbation", side=84, offset=3),
+            Search(kind="patch", side=42, offset=-2),
+            Search(kind="noise", side=112, offset=-2),
+        ),
+        screen_share=0.0,
     )
     made: int = 40
     """Pictures of each rendered and each treated kind, for tuning and again for calibration."""
-    fpr: float = 0.002
+    fpr: float = 0.005

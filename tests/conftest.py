@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import pytest
+
+from pixelwall import Firewall
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(scope="session")
+def firewall():
+    return Firewall.load()
+
+
+@pytest.fixture(scope="session")
+def clean_examples():
+    return sorted((EXAMPLES / "clean").glob("*.png"))
+
+
+@pytest.fixture(scope="session")
+def attacked_examples():
+    """Each is the clean example of the same name, attacked."""
+    return sorted((EXAMPLES / "attacked").glob("*.png"))
