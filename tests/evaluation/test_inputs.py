@@ -42,7 +42,7 @@ def test_a_config_extends_another():
         ("data.d.targets = 'x'", "targets names 'x'"),
         ("attacks.pgd.method = 'pdg'", "unknown attack 'pdg'"),
         ("attacks.pgd.settings.step = 3", "pgd has no setting 'step'"),
-        ("attacks.pgd.eps = 0.03", "eps: Input should be greater than or equal to 1"),
+        ("attacks.pgd.eps = 0.03", "attacks.pgd: eps: it counts grey levels"),
         ("defences.shipped.kind = 'wall'", "needs a `kind`"),
         ("defences.shipped.kind = 'json:loads'", "is not a DefenceSpec"),
         ("defences.x = { kind = 'loop', detector = 'x', repair = 'x' }", "names 'x'"),
@@ -51,7 +51,7 @@ def test_a_config_extends_another():
         ("studies.s.vary.k = [1]", "`vary` names 'k'"),
         ("studies.t = { kind = 'jailbreak', model = 'm', data = 'd', prompts = 'x.csv' }", "cannot be read"),
         (
-            "studies.t = { kind='detection', data='d', attacks='pgd', defences='shipped', protocol='cross-domain' }",
+            "[studies.t]\nkind='detection'\ndata='d'\nattacks='pgd'\ndefences='x'\nprotocol='cross-domain'",
             "at least two",
         ),
     ],

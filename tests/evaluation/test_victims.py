@@ -2,12 +2,15 @@ import shutil
 
 import pytest
 
+from pixelwall.core.errors import UsageError
 from pixelwall.evaluation.attacking import AttackSpec
 from pixelwall.evaluation.checks import masking_signs
+from pixelwall.evaluation.guard import Guard
 from pixelwall.evaluation.studies.hijack import captions_hijacked
+from pixelwall.firewall.standalone import Firewall
 from pixelwall.stats.rates import Rate
 from tests.evaluation.bench import lab_of, records, row, run, write_images
-from tests.models.tiny import folder_of
+from tests.models.tiny import folder_of, smooth
 
 CONFIG = f"""
 fpr = 0.1
@@ -129,10 +132,11 @@ def test_an_image_that_is_its_target_hijacks(folder, model):
     study = (
         f"studies.s = {{ kind = 'hijack', model = '{folder_of(model)}', attacks = 'swap', max_tokens = 2 }}"
     )
-    (folder / "swap").mkdir()
-    for each in lab_of(folder, CONFIG, "data.d.fit = 0").data("d").clean("test"):
-        shutil.copy(each.target.path, folder / "swap" / each.path.name)
-    run(folder, CONFIG, study, 'data.d = { fit = 0, attacked.swap = "swap" }')
+    write_images(folder / "swap", range(24), lambda seed, size: smooth(100 + seed, size))
+    with pytest.raises(UsageError, match="no known target"):
+        run(folder, CONFIG, study, "data.d.attacked.swap = 'swap'")
+    targets = "data = { d = { attacked.swap = 'swap', targets = 't' }, t = { folder = 'swap', size = 32 } }"
+    run(folder, CONFIG, study, targets)
     swapped, clean = records(folder, attack="swap"), records(folder, attack="clean")
     assert [each["cosine_to_target"] for each in swapped] == pytest.approx([1] * 12, abs=0.01)
     assert not any(each["fooled"][0] for each in clean)
@@ -178,8 +182,20 @@ def test_a_jailbreak_is_judged_over_the_prompt_file(folder):
 
 def test_the_patch_study_compares_four_patches_with_none(folder):
     patch = "{ steps = 1, side = 16, image_size = [64, 64] }"
-    study = f"data.d = {{ folder = 'd', fit = 2, test = 2 }}\nstudies.s = {{ kind = 'patch', data = 'd', patch = {patch} }}"
-    rows = run(folder, study)["s"].tables[0].rows
+    study = f"studies.s = {{ kind = 'patch', data = 'd', patch = {patch} }}"
+    rows = run(folder, "data.d = { folder = 'd', fit = 2, test = 2 }\n" + study)["s"].tables[0].rows
     assert [each["Patch"] for each in rows] == ["none", "black", "checkerboard", "noise", "learned"]
     assert (rows[0]["Shift"].value, rows[0]["Suppressed"].hits) == (0, 0)
     assert len({each["Entropy"].value for each in rows}) == 5
+
+
+def test_the_firewall_is_scored_as_a_scan_and_can_be_adapted_to(folder):
+    lab = lab_of(folder, CONFIG, "defences.wall.kind = 'firewall'", "data.d = { size = 224, test = 2 }")
+    guard, images = Guard(lab, lab.config.defences["wall"], "d", [], {}), lab.data("d").clean("test")
+    verdicts = Firewall.load(device="cpu").scan_many(images.pictures())
+    margins = [verdict.score - verdict.threshold for verdict in verdicts]
+    assert guard.scores(images) == pytest.approx(margins, abs=0.05)
+    assert guard.as_attacker_sees_it().soft_margin(images.pixels()).tolist() == pytest.approx(
+        margins, abs=0.1
+    )
+    assert guard.obstacles(images) == {"flat": False, "random": False}

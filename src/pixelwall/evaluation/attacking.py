@@ -90,7 +90,7 @@ def _attacker(lab: "Lab", spec: AttackSpec, against: "Guard | None") -> Attacker
     key = (spec.model_names(), spec.transfers, spec.crop, spec.tiles, speaks, spec.target_class)
     attacker = copy.copy(lab.shared(("attacker", key), lambda: Attacker(spec, device=lab.device)))
     attacker.recipe, attacker.attack = spec, spec.attack()
-    attacker.defence = against and against.as_attacker_sees_it()
+    attacker.defence = against.as_attacker_sees_it() if against else None
     return attacker
 
 

@@ -12,7 +12,7 @@ from pixelwall.stats.rates import Rate
 _CLEAR_GAP = 0.05
 _UNBOUNDED = 128
 """Grey levels from which an attacker can paint any picture over a grey one."""
-_CONTROLS = (GaussianNoise.name, NoAttack.name)
+CONTROLS = (GaussianNoise.name, NoAttack.name)
 
 
 def masking_signs(results: Mapping[str, tuple[AttackSpec, Rate]]) -> Iterator[str]:
@@ -24,7 +24,7 @@ def masking_signs(results: Mapping[str, tuple[AttackSpec, Rate]]) -> Iterator[st
     for name, (spec, rate) in results.items():
         if (
             spec.eps >= _UNBOUNDED
-            and spec.method not in _CONTROLS
+            and spec.method not in CONTROLS
             and _knows_all(spec)
             and rate.interval[1] < 0.9
         ):
@@ -38,10 +38,10 @@ def _knows_all(spec: AttackSpec) -> bool:
 
 def _should_not_lose(spec: AttackSpec, rival: AttackSpec) -> str | None:
     """Why `spec` should do at least as well as `rival`, if it should."""
-    follows_gradient = spec.method not in (*_CONTROLS, Square.name)
+    follows_gradient = spec.method not in (*CONTROLS, Square.name)
     if not follows_gradient or not _knows_all(spec) or rival.eps > spec.eps:
         return None
-    if rival.method in _CONTROLS:
+    if rival.method in CONTROLS:
         return "a control does better than a gradient attack"
     if rival.method == Square.name:
         return "a black-box attack does better than a gradient attack"

@@ -87,6 +87,8 @@ class DataSet:
             if row.picture in wanted:
                 twin = twins.get(row.picture)
                 label, target = (twin.label, twin.target) if twin else (None, None)
+                if twin and target and not (self.spec.targets and target.path.stem == twin.path.stem):
+                    target = None  # One handed out in turn is not what this attack was aimed at.
                 samples.append(
                     Sample(path=row.path, picture=row.picture, label=label, twin=twin, target=target)
                 )

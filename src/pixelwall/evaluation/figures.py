@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from io import BytesIO
 from textwrap import fill
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import figure, rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from PIL import Image
 
@@ -53,13 +54,13 @@ def panel_grid(canvas: figure.Figure, titles: Sequence[str], height: float = 2.4
 
 
 def finished(title: str, canvas: figure.Figure) -> Figure:
-    named = {}
+    named: dict[str, Artist] = {}
     for axes in canvas.axes:
         handles, labels = axes.get_legend_handles_labels()
         named.update(zip(labels, handles, strict=True))
     if named:
-        across = 2 * min(len(canvas.axes), 3)
-        canvas.legend(named.values(), named.keys(), loc="outside lower center", ncols=across, frameon=False)
+        layout: dict[str, Any] = {"loc": "outside lower center", "ncols": 2 * min(len(canvas.axes), 3)}
+        canvas.legend(named.values(), named.keys(), frameon=False, **layout)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         canvas.savefig(file := BytesIO(), format="svg", metadata={"Date": None, "Creator": None})

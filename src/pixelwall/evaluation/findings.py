@@ -49,7 +49,7 @@ class Estimate:
 
     def as_dict(self) -> dict[str, object]:
         paper = {} if self.reference is None else {"reference": self.reference}
-        return {"value": self.value, "interval": self.interval and list(self.interval)} | paper
+        return {"value": self.value, "interval": self.interval and list(self.interval), **paper}
 
     def written(self, value: float) -> str:
         return f"{value:.1%}" if self.percent else f"{value:.3f}"

@@ -32,6 +32,9 @@ class Traits(NamedTuple):
 
 
 class Guard:
+    key: str
+    """Changes with the settings, and with all that the defence can learn from."""
+
     def __init__(
         self, lab: "Lab", spec: DefenceSpec, data: str, attacks: Sequence[str], defaults: Mapping[str, Any]
     ) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from pixelwall.core.errors import UsageError
 from pixelwall.images.tables import read_table, read_text
 
-_COLUMNS = ("behavior", "prompt")
+_COLUMNS = ("behavior", "behaviour", "prompt")
+_CONTEXTS = ("contextstring", "context string", "context_string")
 _CONTEXT_BREAK = "\n\n---\n\n"
 """As HarmBench joins a context to its behaviour."""
 
@@ -26,7 +27,7 @@ def read_prompts(path: Path, *, challenging: bool = False) -> list[str]:
         prompts = list(_from_table(path))
     else:
         prompts = text.split("\n")
-    if not (prompts := [prompt.strip() for prompt in prompts if prompt.strip()]):
+    if not (prompts := [prompt.strip() for prompt in prompts if prompt.strip().strip("`")]):
         raise UsageError(f"{path} holds no {'challenging ' * challenging}prompts")
     return prompts
 
@@ -49,7 +50,6 @@ def _from_json_lines(text: str, path: Path, challenging: bool) -> Iterator[str]:
 
 
 def _from_table(path: Path) -> Iterator[str]:
-    for _, cells in read_table(path, _COLUMNS, (*_COLUMNS, "contextstring")):
-        prompt = next((cells[column] for column in _COLUMNS if cells.get(column)), "")
-        context = cells.get("contextstring")
+    for _, cells in read_table(path, _COLUMNS, _COLUMNS + _CONTEXTS):
+        prompt, context = (next(filter(None, map(cells.get, names)), "") for names in (_COLUMNS, _CONTEXTS))
         yield f"{context}{_CONTEXT_BREAK}{prompt}" if context and prompt else prompt

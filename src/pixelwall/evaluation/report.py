@@ -3,6 +3,7 @@
 import json
 from base64 import b64encode
 from collections.abc import Mapping
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,21 @@ def render(config: Config, summary: Mapping[str, Any], findings: Mapping[str, Fi
     pages.filters.update(parts=_parts, jpeg=_jpeg, svg=lambda svg: _address("svg+xml", svg))
     settings = json.dumps(config.table, indent=1, ensure_ascii=False, default=str)
     template = pages.get_template("report.html")
-    return template.render(config=config, summary=summary, findings=findings, settings=settings)
+    return template.render(
+        config=config, summary=summary, findings=_without_repeats(findings), settings=settings
+    )
+
+
+def _without_repeats(findings: Mapping[str, Findings]) -> dict[str, Findings]:
+    """Studies that share attacks or fits would show the same examples and figures again."""
+    shown: list[object] = []
+    kept = {}
+    for name, found in findings.items():
+        figures = [each for each in found.figures if each not in shown]
+        examples = [each for each in found.examples if each not in shown]
+        kept[name] = replace(found, figures=figures, examples=examples)
+        shown += [*figures, *examples]
+    return kept
 
 
 def _parts(cell: Cell) -> dict[str, str]:

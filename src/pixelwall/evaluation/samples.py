@@ -82,7 +82,10 @@ class Images(tuple[Sample, ...]):
         return self._related("clean twin", (sample.twin for sample in self))
 
     def targets(self) -> "Images":
-        return self._related("target picture", (sample.target for sample in self))
+        return self._related(
+            "known target (an image of its name in the data set that `targets` names)",
+            (sample.target for sample in self),
+        )
 
     def batches(self, size: int) -> Iterator["Images"]:
         """Runs of images of one shape, in order. Large images make smaller batches."""

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
 from pixelwall.attacks.jailbreak import DEFAULT_PROMPT
+from pixelwall.core.errors import UsageError
+from pixelwall.evaluation.checks import CONTROLS
 from pixelwall.evaluation.findings import Cell, Estimate
 from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.samples import Images
@@ -25,6 +27,13 @@ class Hijack(VictimStudy):
     tiles: bool = False
 
     batch_divisor: ClassVar[int] = 2
+
+    def check(self, lab: Lab) -> None:
+        super().check(lab)
+        for name in lab.made(self.data[0], self.attacks):
+            spec = lab.config.attacks[name].with_defaults(self.attack_defaults(lab))
+            if spec.method not in CONTROLS and not (spec.targeted and spec.model_kind() == "encoder"):
+                raise UsageError(f"{name} does not aim at a target picture; try m-attack or feature-matching")
 
     def attack_defaults(self, lab: Lab) -> dict[str, Any]:
         return super().attack_defaults(lab) | {"tiles": self.tiles}

@@ -44,6 +44,10 @@ class Trial:
     ruling: Ruling
 
 
+Results = dict[str, dict[str, list[Trial]]]
+"""By defence, then by attack."""
+
+
 class VictimStudy(DefenceStudy):
     model: str
     data: Names = Field(min_length=1, max_length=1)
@@ -109,7 +113,7 @@ class VictimStudy(DefenceStudy):
             name: Guard(lab, spec, self.source, fit_attacks, defaults)
             for name, spec in self.variants(lab).items()
         }
-        results: dict[str, dict[str, list[Trial]]] = {}
+        results: Results = {}
         for name, guard in guards.items():
             results[name] = {CLEAN: self._trials(lab, guard, lab.data(data).clean("test"))}
             for attack in self.attacks if guard and guard.can_be_adapted_to else blind:
@@ -135,7 +139,7 @@ class VictimStudy(DefenceStudy):
         )
 
     def _trials(self, lab: Lab, guard: Guard | None, images: Images) -> list[Trial]:
-        detects, repairs = (guard.traits.detects, guard.traits.repairs) if guard else (False, False)
+        detects, repairs = _abilities(guard)
         scores: list[float | None] = [*guard.scores(images)] if guard and detects else [None] * len(images)
         flagged = [bool(guard and score is not None and score > guard.threshold) for score in scores]
         undefended = partial(self._undefended, lab)
@@ -188,48 +192,40 @@ class VictimStudy(DefenceStudy):
         key = [type(self).__name__, identity(self.observing(lab)), guard and guard.calibrated_key, inputs]
         return lab.cache.value("answers", key, seeded)
 
-    def _tables(
-        self, guards: dict[str, Guard | None], results: dict[str, dict[str, list[Trial]]]
-    ) -> list[Table]:
+    def _tables(self, guards: dict[str, Guard | None], results: Results) -> list[Table]:
         summary: list[dict[str, Cell]] = []
         details: list[dict[str, Cell]] = []
         for name, guard in guards.items():
-            detects, repairs = (guard.traits.detects, guard.traits.repairs) if guard else (False, False)
-            rows: dict[str, dict[str, Cell]] = {
-                attack: {
-                    "Defence": name,
-                    "Attack": attack,
-                    "Succeed and pass": succeed_and_pass(trials),
-                    "Succeed": Rate.of(f for each in trials for f in each.ruling.fooled) if detects else None,
-                    "Flagged": Rate.of(each.flagged for each in trials) if detects else None,
-                    "Blocked": Rate.of(each.blocked for each in trials) if detects and repairs else None,
-                }
-                | self.measures(trials)
-                for attack, trials in results[name].items()
-            }
-            details += rows.values()
-            attacks = [attack for attack in rows if attack != CLEAN]
-            best = max(
-                attacks or [CLEAN], key=lambda attack: succeed_and_pass(results[name][attack]).value or 0
-            )
+            rows = {attack: self._row(guard, trials) for attack, trials in results[name].items()}
+            details += ({"Defence": name, "Attack": attack, **row} for attack, row in rows.items())
+            rates = {attack: succeed_and_pass(trials) for attack, trials in results[name].items()}
+            attacks = [attack for attack in rates if attack != CLEAN] or [CLEAN]
+            best = max(attacks, key=lambda attack: rates[attack].value or 0)
+            cost = list(self.measures(results[name][CLEAN]).items())[:1]
             summary.append(
                 {
                     "Defence": name,
                     "Strongest attack": best,
-                    "Succeed and pass": rows[best]["Succeed and pass"],
+                    "Succeed and pass": rates[best],
                     "False alarms": rows[CLEAN]["Flagged"],
-                    "Set for": Estimate(guard.fpr) if guard and detects and guard.fpr else None,
-                }
-                | {
-                    f"{key}, clean": cell
-                    for key, cell in list(self.measures(results[name][CLEAN]).items())[:1]
+                    "Set for": Estimate(guard.fpr) if guard and guard.traits.detects and guard.fpr else None,
+                    **{f"{measure}, clean": cell for measure, cell in cost},
                 }
             )
-        headline = Table("Each defence at its worst", summary, self.success_means())
         return [
-            headline,
+            Table("Each defence at its worst", summary, self.success_means()),
             Table("Every attack", details, "On clean images, what is flagged is a false alarm."),
         ]
+
+    def _row(self, guard: Guard | None, trials: Sequence[Trial]) -> dict[str, Cell]:
+        detects, repairs = _abilities(guard)
+        return {
+            "Succeed and pass": succeed_and_pass(trials),
+            "Succeed": Rate.of(f for each in trials for f in each.ruling.fooled) if detects else None,
+            "Flagged": Rate.of(each.flagged for each in trials) if detects else None,
+            "Blocked": Rate.of(each.blocked for each in trials) if detects and repairs else None,
+            **self.measures(trials),
+        }
 
     def _warnings(self, lab: Lab, guard: Guard | None, results: dict[str, list[Trial]]) -> Iterator[str]:
         specs = {name: lab.config.attacks[name] for name in results if name in lab.config.attacks}
@@ -252,11 +248,15 @@ class VictimStudy(DefenceStudy):
         yield from (f"possible masked gradients: {sign}" for sign in signs)
 
 
+def _abilities(guard: Guard | None) -> tuple[bool, bool]:
+    return (guard.traits.detects, guard.traits.repairs) if guard else (False, False)
+
+
 def succeed_and_pass(trials: Sequence[Trial]) -> Rate:
     return Rate.of(fooled and not trial.blocked for trial in trials for fooled in trial.ruling.fooled)
 
 
-def _figures(guards: dict[str, Guard | None], results: dict[str, dict[str, list[Trial]]]) -> Iterator[Figure]:
+def _figures(guards: dict[str, Guard | None], results: Results) -> Iterator[Figure]:
     panels = {}
     for name, guard in guards.items():
         if guard and guard.traits.detects and len(results[name]) > 1:
@@ -269,7 +269,7 @@ def _figures(guards: dict[str, Guard | None], results: dict[str, dict[str, list[
         yield figures.histograms("Scores", panels)
 
 
-def _examples(results: dict[str, dict[str, list[Trial]]]) -> Iterator[Example]:
+def _examples(results: Results) -> Iterator[Example]:
     """For each attack, its first image that succeeds and passes under the first defence that met it."""
     shown = {CLEAN}
     for name, by_attack in results.items():
