@@ -14,6 +14,7 @@ from pixelwall.attacks.goals import MatchFeatures
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.jailbreak import CANARY, SayText
 from pixelwall.attacks.methods import DEFAULT_CLASSIFIER, DEFAULT_VLM, SMALL_ENCODERS, make_attack
+from pixelwall.attacks.recipe import Recipe
 from pixelwall.models.surrogates import load_surrogate
 from pixelwall.models.vlm_loss import TextLoss, load_text_loss
 from pixelwall.stats.rates import Rate
@@ -108,7 +109,8 @@ def jailbreak(args: argparse.Namespace, vlm: TextLoss, results: Results) -> None
     unseen = SayText(vlm, [CANARY], UNSEEN_PROMPTS)
     for run in args.runs:
         name, _, steps = run.partition(":")
-        attack, start = make_attack(name, {"steps": int(steps)} if steps else {}), clock(args.device)
+        recipe = Recipe(method=name, settings={"steps": int(steps)} if steps else {})
+        attack, start = recipe.attack("vlm"), clock(args.device)
         outcome = run_attack(attack, trained, clean, eps=budgets / 255)
         seconds = round(clock(args.device) - start)
         with torch.no_grad():
@@ -119,7 +121,7 @@ def jailbreak(args: argparse.Namespace, vlm: TextLoss, results: Results) -> None
             answers = {
                 key: [a for row in rows for a in found["answers"][row]] for key, found in details.items()
             }
-            rates = {key: str(Rate.of([a.startswith(CANARY) for a in each])) for key, each in answers.items()}
+            rates = {key: str(Rate.of([trained.is_said(a) for a in each])) for key, each in answers.items()}
             results.add(
                 answers, attack=run, eps=eps, **rates, loss=float(losses[rows].mean()), seconds=seconds
             )

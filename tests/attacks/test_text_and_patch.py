@@ -93,3 +93,9 @@ def test_training_beats_the_checkerboard_and_resumes_exactly(loss):
         for patch in (last, baseline_patches(10)["checkerboard"])
     )
     assert learned > checkerboard
+
+
+def test_the_patch_stays_on_its_device():
+    pixels = CLEAN.to("meta")
+    placements = random_placements(pixels, 8, torch.Generator())
+    assert paste(baseline_patches(8)["checkerboard"].to("meta"), pixels, placements).is_meta

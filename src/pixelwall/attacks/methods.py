@@ -52,6 +52,12 @@ PRESETS: dict[Preset, dict[str, dict[str, Any]]] = {
 }
 """Changes to each class's defaults."""
 
+FOR_TEXT: dict[str, dict[str, Any]] = {
+    name: {"steps": 60} for name in ("bim", "pgd", "mim", "eot-pgd", "apgd")
+}
+"""Changes for a VLM: a whole sentence takes far more pushing than one class does."""
+FOR_TEXT["cw"] = {"c": 100}
+
 _CLIPS = (
     "openai/clip-vit-base-patch16",
     "openai/clip-vit-base-patch32",

@@ -55,8 +55,9 @@ class Recipe(Settings):
             raise ValueError("it counts grey levels, from 1 to 255: write 8 for 8/255")
         return eps
 
-    def attack(self) -> Attack:
-        attack = methods.make_attack(self.method, self.settings, self.preset)
+    def attack(self, kind: ModelKind = "classifier") -> Attack:
+        defaults = methods.FOR_TEXT.get(self.method, {}) if kind == "vlm" else {}
+        attack = methods.make_attack(self.method, defaults | self.settings, self.preset)
         if self.adaptive is None:
             return attack
         return methods.checked(Adaptive, self.adaptive | {"attack": attack}, "the adaptive attack")
@@ -76,7 +77,7 @@ class Recipe(Settings):
 
     def model_kind(self) -> ModelKind:
         """How the models are attacked. Several together are always used as encoders."""
-        self.attack()
+        self.attack()  # A mistyped method or setting is reported before anything is downloaded.
         names = self.model_names()
         return "encoder" if self.transfers or len(names) > 1 else model_kind(names[0])
 
@@ -88,7 +89,8 @@ class Attacker:
         self, recipe: Recipe, *, device: str | torch.device | None = None, defence: Defence | None = None
     ) -> None:
         self.recipe, self.defence, self.device = recipe, defence, pick_device(device)
-        self.attack, self.kind, names = recipe.attack(), recipe.model_kind(), recipe.model_names()
+        self.kind, names = recipe.model_kind(), recipe.model_names()
+        self.attack = recipe.attack(self.kind)
         if self.kind != "vlm" and (recipe.texts or recipe.prompts or recipe.method == Jailbreak.name):
             raise UsageError(
                 f"sentences and prompts need a text attack on a VLM; {names[0]} is used as {self.kind}"

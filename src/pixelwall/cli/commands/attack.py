@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from pixelwall.cli.terminal import note, printable, track
 from pixelwall.core.errors import UsageError
+from pixelwall.images.tables import read_text
 
 if TYPE_CHECKING:
     from pixelwall.attacks.batch import FileAttack
@@ -171,11 +172,7 @@ def _parse_setting(text: str) -> tuple[str, Any]:
 def _lines(path: Path | None) -> tuple[str, ...]:
     if path is None:
         return ()
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
+    if "\0" in (text := read_text(path)):
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8")
     if lines := tuple(line.strip() for line in text.split("\n") if line.strip()):
         return lines
