@@ -3,9 +3,11 @@
 python benchmarks/intake.py times PHOTO        beside Pillow's `Image.open(f).convert("RGB")`
 python benchmarks/intake.py limits             peak memory of reading files of 250 megapixels
 python benchmarks/intake.py files FOLDER       outcomes and readings of the files in a folder
+    python benchmarks/intake.py logos FOLDER...    false alarms on transparent pictures, over all their readings
 """
 
 import argparse
+import random
 import struct
 import subprocess
 import sys
@@ -15,13 +17,17 @@ import timeit
 from collections import Counter
 from functools import partial
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
 
+import pixelwall
 from pixelwall import ImageError, load_image
+from pixelwall.images.limits import Limits
 from pixelwall.images.readings import read_all
 from pixelwall.images.walk import find_images
+from pixelwall.stats.rates import Rate
 
 SIDE = 15_811  # Just under 250 megapixels.
 READ_ALONE = """
@@ -87,9 +93,29 @@ def files(folder: Path) -> None:
     print(dict(outcomes))
 
 
+def logos(*folders: Path) -> None:
+    firewall = pixelwall.Firewall.load()
+    for folder in folders:
+        paths = sorted({path.resolve() for path in find_images(folder)})
+        random.Random(0).shuffle(paths)
+        sample = list(islice(filter(is_small_and_transparent, paths), 50))
+        verdicts = list(firewall.scan_many(sample))
+        print(f"{folder.name}: {Rate.of(not verdict.allowed for verdict in verdicts)}", flush=True)
+        for path, verdict in zip(sample, verdicts, strict=True):
+            if not verdict.allowed:
+                print(f"  {path.name}: {verdict.reason}")
+
+
+def is_small_and_transparent(path: Path) -> bool:
+    try:
+        return any("transparency" in each.label for each in read_all(path, limits=Limits(pixels=400**2)))
+    except ImageError:
+        return False
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["times", "limits", "files"])
+    parser.add_argument("part", choices=["times", "limits", "files", "logos"])
     parser.add_argument("path", type=Path, nargs="*")
     arguments = parser.parse_args()
-    {"times": times, "limits": limits, "files": files}[arguments.part](*arguments.path)
+    {"times": times, "limits": limits, "files": files, "logos": logos}[arguments.part](*arguments.path)

@@ -12,7 +12,7 @@ from pixelwall.core.errors import UsageError
 
 def command(
     clean: Annotated[
-        list[Path], typer.Argument(metavar="CLEAN_DIR...", help="Clean images like the ones you will scan.")
+        list[Path], typer.Argument(metavar="CLEAN_DIR", help="Clean images like the ones you will scan.")
     ],
     out: Annotated[Path, typer.Option(help="The folder for the calibrated detector.")],
     fpr: Annotated[float, typer.Option(help="The share of clean images that may be flagged.")] = 0.01,

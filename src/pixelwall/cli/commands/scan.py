@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,7 +32,7 @@ _ROW = "{} {:>8} {:>9}  {}"
 def command(
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="PATH...", help="Images, folders, tar shards, Parquet or Arrow files."),
+        typer.Argument(metavar="PATH", help="Images, folders, tar shards, Parquet or Arrow files."),
     ],
     detector: Annotated[
         Path | None, typer.Option(help="A detector folder, instead of the shipped one.")
@@ -122,11 +123,10 @@ def _print(result: Result, heat_map: Path | None, *, as_json: bool, first: bool)
 def _explained(
     firewall: Firewall, folder: Path, paths: list[str], heat_maps: dict[str, Path], jobs: Iterator[Job]
 ) -> Iterator[Result]:
-    from dataclasses import replace
-
     from pixelwall.bulk.scanning import entries_of
     from pixelwall.images.heatmap import overlay
     from pixelwall.images.outputs import OutputFolder
+    from pixelwall.images.scaling import hidden_view
 
     outputs = OutputFolder(folder, paths)
     entries = (entry for job in jobs if not outputs.wrote(job.found.path) for entry in entries_of(job))
@@ -139,7 +139,8 @@ def _explained(
         except ImageError as error:
             verdict = Verdict.failed(str(error))
         else:
-            drawn = overlay(picture, heat.float().numpy(), verdict.threshold or 0, verdict.region)
+            hidden = hidden_view(picture) if verdict.kind == "scaling" else None
+            drawn = hidden or overlay(picture, heat.float().numpy(), verdict.threshold or 0, verdict.region)
             heat_maps[result.path] = outputs.save(result.member or result.file, drawn)
         yield replace(result, verdict=verdict)
 
