@@ -13,13 +13,12 @@ import torch
 
 from benchmarks.scenes import rows_of
 from pixelwall import load_image
-from pixelwall.detectors.adapter import Adapter
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.window_net import WindowSettings, token_grid
+from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.sweep import to_pixels
 from pixelwall.fitting.distortions import resaved
 from pixelwall.images.views import View, whole_view
-from pixelwall.models.backbone import Backbone
 from pixelwall.models.runtime import fast_dtype, pick_device
 from pixelwall.stats.calibration import calibrate
 from pixelwall.stats.rates import Rate
@@ -29,11 +28,7 @@ from pixelwall.stats.rates import Rate
 def scores_of(detector: Detector, groups: dict[str, list[View]]) -> dict[str, np.ndarray]:
     record, device = detector.record, pick_device()
     settings, scorer = WindowSettings.model_validate(record.preprocessing), detector.scorers[0]
-    backbone = Backbone(record.model.id, record.model.revision, scorer.layers, settings.mean, settings.std)
-    for part in detector.parts:
-        if isinstance(part, Adapter):
-            backbone.adapt(part())
-    backbone.place(device, fast_dtype(device))
+    backbone = plain_backbone(detector, settings, device, fast_dtype(device))
     scorer.to(device, fast_dtype(device))
 
     def score(view: View) -> float:

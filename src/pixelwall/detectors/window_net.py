@@ -43,6 +43,11 @@ class WindowSettings(Settings):
     allowance: NonNegativeFloat = 0.0
     """The threshold rises by this for each doubling of the pixels past one window."""
 
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Of a window, and of the enlarged one in a second look."""
+        return self.side, self.side + self.side // 4
+
 
 class Pooled(NamedTuple):
     scores: Tensor
@@ -88,7 +93,7 @@ class WindowNet(nn.Module):
         shifted = functional.pad(pixels, (cell // 2, -(cell // 2)) * 2, mode="reflect")
         turned = self(torch.cat([turn(view) for turn in _TURNS for view in (pixels, shifted)]))
         looks = [turn(votes) for turn, votes in zip(_TURNS, turned.chunk(len(_TURNS)), strict=True)]
-        enlarged = functional.interpolate(pixels, cell * (grid + grid // 4), mode="bicubic").clamp(0, 1)
+        enlarged = functional.interpolate(pixels, self.settings.sides[1], mode="bicubic").clamp(0, 1)
         looks += [first, functional.interpolate(self(enlarged), grid, mode="area")]
         return torch.cat([look.to(first.device) for look in looks]).unflatten(0, (-1, len(first))).mean(0)
 

@@ -15,14 +15,13 @@ from pixelwall.core.engine import Measurement
 from pixelwall.core.errors import DetectorError
 from pixelwall.core.settings import describe_invalid
 from pixelwall.core.verdict import Box
-from pixelwall.detectors.adapter import Adapter
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
 from pixelwall.detectors.window_net import WindowNet, WindowSettings, span
+from pixelwall.firewall.backbone_cache import load_backbone
 from pixelwall.firewall.sweep import peaks, sweep, to_pixels
 from pixelwall.images.views import View, cut, pyramid, whole_view, window_at
-from pixelwall.models.backbone import Backbone
 from pixelwall.models.graphs import Graphed
 
 
@@ -68,12 +67,8 @@ class WindowViews:
         }:
             raise DetectorError("the detector's parts and searches name different kinds of attack")
         screen.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        model = detector.record.model
-        backbone = Backbone(model.id, model.revision, rows.layers, settings.mean, settings.std)
-        for part in detector.parts:
-            if isinstance(part, Adapter):
-                backbone.adapt(part())
-        return cls(WindowNet(backbone.place(device, dtype), rows, screen, settings), device)
+        backbone = load_backbone(detector, settings, device, dtype)
+        return cls(WindowNet(backbone, rows, screen, settings), device)
 
     def allowance(self, pixels: int) -> float:
         return self.settings.allowance * max(0.0, math.log2(pixels / self.settings.side**2))

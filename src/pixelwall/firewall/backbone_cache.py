@@ -1,0 +1,87 @@
+"""Gets a window detector its backbone: on a CPU, as a frozen graph cached on disk."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pixelwall.detectors.adapter import Adapter
+from pixelwall.detectors.detector import Detector
+from pixelwall.detectors.window_net import WindowSettings
+from pixelwall.models.backbone import Backbone
+from pixelwall.models.frozen import Frozen, Program, freeze
+from pixelwall.store.folder import write_atomic
+
+Tokens = Callable[[Tensor], Mapping[str, Tensor]]
+
+
+def plain_backbone(
+    detector: Detector, settings: WindowSettings, device: torch.device, dtype: torch.dtype
+) -> Backbone:
+    model = detector.record.model
+    backbone = Backbone(model.id, model.revision, detector.scorers[0].layers, settings.mean, settings.std)
+    for part in detector.parts:
+        if isinstance(part, Adapter):
+            backbone.adapt(part())
+    return backbone.place(device, dtype)
+
+
+def load_backbone(
+    detector: Detector, settings: WindowSettings, device: torch.device, dtype: torch.dtype
+) -> Tokens:
+    # Only a commit names weights that cannot change under the cache.
+    if device.type != "cpu" or not re.fullmatch("[0-9a-f]{40}", detector.record.model.revision or ""):
+        return plain_backbone(detector, settings, device, dtype)
+    path = _cache_file(detector, settings, dtype)
+    try:
+        programs, tensors = _read(path)
+    except (OSError, ValueError):
+        programs, tensors = _frozen(plain_backbone(detector, settings, device, dtype), settings.sides)
+        with contextlib.suppress(OSError):  # A read-only home costs time at each start, and nothing else.
+            _write(path, programs, tensors)
+    graphs = {int(side): Frozen(program, tensors) for side, program in programs.items()}
+    layers = detector.scorers[0].layers
+    return lambda pixels: dict(zip(layers, graphs[pixels.shape[-1]](pixels), strict=True))
+
+
+def _frozen(backbone: Backbone, sides: Sequence[int]) -> tuple[dict[str, Program], dict[str, Tensor]]:
+    programs, tensors = {}, {}
+    for side in sides:
+        programs[str(side)], used = freeze(backbone, torch.zeros(2, 3, side, side), str(side))
+        tensors |= used
+    return programs, tensors
+
+
+def _cache_file(detector: Detector, settings: WindowSettings, dtype: torch.dtype) -> Path:
+    made_by = (version("pixelwall"), torch.__version__, dtype)
+    key = hashlib.sha256(
+        repr((made_by, detector.record.model, detector.scorers[0].layers, settings)).encode()
+    )
+    for part in detector.parts:
+        if isinstance(part, Adapter):
+            key.update(safetensors.torch.save(part.state_dict()))
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    return root / "pixelwall" / f"backbone-{key.hexdigest()[:24]}"
+
+
+def _write(path: Path, programs: dict[str, Program], tensors: dict[str, Tensor]) -> None:
+    """Three parts: a checksum of the rest, one line of JSON, and safetensors."""
+    body = json.dumps(programs).encode() + b"\n" + safetensors.torch.save(tensors)
+    write_atomic(path, hashlib.sha256(body).digest() + body)
+
+
+def _read(path: Path) -> tuple[dict[str, Program], dict[str, Tensor]]:
+    data = path.read_bytes()
+    checksum, body = data[:32], data[32:]
+    if hashlib.sha256(body).digest() != checksum:
+        raise ValueError("damaged")
+    programs, _, tensors = body.partition(b"\n")
+    return json.loads(programs), safetensors.torch.load(tensors)
