@@ -20,7 +20,6 @@ from pixelwall.models.attention_edits import Edit, EditedAttention
 from pixelwall.models.families import Inputs
 from pixelwall.models.vit import class_tokens
 
-
 _GAIN = 3
 """Lets a bias reach the several nats that it takes to silence a token."""
 

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 _HEADS_ACROSS = 6
-_FULL_COLOUR = 0.985
-"""The quantile of a map that gets the brightest colour. A few patches often take most of the attention."""
+_FULL_COLOUR = 0.95
+"""The quantile of a map that gets the brightest colour. A few sink patches often take most attention."""
 
 
 def heat_on(view: Image.Image, attention: Tensor, peak: float | None = None) -> Image.Image:

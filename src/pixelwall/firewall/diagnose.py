@@ -27,6 +27,8 @@ from pixelwall.models.vit import inspect, is_plain_vit, last_block, middle_block
 
 STAND_IN = "facebook/dinov2-small"
 """Shown when the detector's own model is not a plain ViT."""
+FINDINGS = ("behaviour", "basis", "shift", "flattening", "model")
+"""What a `diagnose --json` line adds to a verdict."""
 _WHOLE_PICTURE = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
 _NOISE_DRAWS = 6
 
@@ -52,9 +54,8 @@ class Diagnosis:
     """`overall` with the gates on, or on the repaired copy."""
 
     def as_dict(self) -> dict[str, Any]:
-        measures = dict(self.disruption or dict.fromkeys(Disruption.model_fields))
-        found = {"behaviour": self.behaviour, "basis": self.basis, **measures, "model": self.model}
-        return self.verdict.as_dict() | found
+        found = vars(self) | dict(self.disruption or ())
+        return self.verdict.as_dict() | {name: found.get(name) for name in FINDINGS}
 
     def figure(self) -> Image:
         from pixelwall.diagnosis.figure import attention_figure  # matplotlib is slow to import.

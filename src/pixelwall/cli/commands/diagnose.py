@@ -38,7 +38,7 @@ def command(
         raise UsageError("no image found")
     outputs = OutputFolder(out, files) if out else None
 
-    from pixelwall.firewall.diagnose import Diagnostician
+    from pixelwall.firewall.diagnose import FINDINGS, Diagnostician
     from pixelwall.firewall.standalone import Firewall
 
     diagnostician = Diagnostician(Firewall.load(detector, device=device), device=device)
@@ -47,8 +47,8 @@ def command(
         try:
             diagnosis = diagnostician.diagnose(file)
         except ImageError as error:
-            failed, facts, text = True, Verdict.failed(str(error)).as_dict(), f"error: {error}"
-            drawn = None
+            failed, text, drawn = True, f"error: {error}", None
+            facts = Verdict.failed(str(error)).as_dict() | dict.fromkeys(FINDINGS)
             if outputs:
                 outputs.claim(file)  # So that another input with its name cannot pass for its result.
         else:

@@ -73,8 +73,6 @@ class FineTuned(_Gating):
 
     def build(self, source: Source) -> Defence:
         fit = self.fitting(source)
-        if not fit.network.has_head:
-            raise UsageError(f"fine-tuning needs a classifier, and {fit.adapter.name} has no head")
         tuned = source.lab.shared(
             (fit, self), lambda: fine_tuned(fit.network, fit.examples, self.epochs, fit.observer)
         )

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pixelwall.core.errors import UsageError
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.diagnoser import Diagnoser
 from pixelwall.detectors.gates import Gates, GatesConfig
@@ -37,7 +38,7 @@ class GateSettings(Settings):
     """Of each behaviour's own gate."""
     batch: PositiveInt | None = None
     """By default 8 on a CPU and 48 on a GPU."""
-    learning_rate: PositiveFloat = 4e-3
+    learning_rate: PositiveFloat = 3e-3
     answer_weight: float = Field(default=0.15, ge=0)
     """Of the divergence from the clean twin's class probabilities, beside the distance of features."""
 
@@ -60,36 +61,41 @@ class GateTrainer:
         )
         gates = Gates(config).to(self.adapter.device)
         gates.diagnoser = diagnoser
-        # Copies that start equal and share every image equally stay equal.
-        count = len(config.diagnoser.behaviours)
-        evenly = torch.full((len(self.examples), count), 1 / count, device=self.adapter.device)
-        return self._trained(gates, evenly, settings, settings.epochs, settings.learning_rate)
+        return self._trained(gates, None, settings, settings.epochs, settings.learning_rate)
 
     def own_gates(self, single: Gates, settings: GateSettings, routing: Routing = "diagnosed") -> Gates:
         """Trains on from `single`. The controls route by `shuffled` clusters, or keep a `single` gate."""
-        routes = single.routes(single.diagnoser(self.seen.attacked.summaries[single.config.diagnoser.block]))
+        labels = single.diagnoser(self.seen.attacked.summaries[single.config.diagnoser.block])
         if routing == "shuffled":
-            routes = routes[torch.randperm(len(routes), device=routes.device)]
-        elif routing == "single":
-            routes = torch.full_like(routes, 1 / routes.shape[1])
+            labels = labels[torch.randperm(len(labels), device=labels.device)]
+        routes = None if routing == "single" else single.routes(labels)
         rate = settings.learning_rate / 4
         return self._trained(copy.deepcopy(single), routes, settings, settings.own_epochs, rate)
 
     def _trained(
-        self, gates: Gates, routes: Tensor, settings: GateSettings, epochs: float, rate: float
+        self, gates: Gates, routes: Tensor | None, settings: GateSettings, epochs: float, rate: float
     ) -> Gates:
-        size = settings.batch or min(48, batch_size(self.adapter.device))
+        """Without `routes`, the mean of the behaviours' weights is trained, and then given to each."""
+        device, count = self.adapter.device, len(gates.config.diagnoser.behaviours)
+        taken = (
+            torch.full((len(self.examples), count), 1 / count, device=device) if routes is None else routes
+        )
 
         def loss(rows: Tensor) -> Tensor:
             pixels = _mixed(self.examples, rows, _CLEAN_SHARE)
-            with EditedAttention(self.adapter.family, gates.config.blocks, gates.edit(routes[rows])):
+            with EditedAttention(self.adapter.family, gates.config.blocks, gates.edit(taken[rows])):
                 output = self.network(pixels)
-            summary, tokens, logits = (each if each is None else each[rows].float() for each in self.targets)
-            distance = _cosine_distance(output.summary, summary) / 2 + _cosine_distance(output.tokens, tokens)
-            return distance + settings.answer_weight * _divergence(output.logits, logits)
+            summaries, tokens, logits = self.targets
+            distance = _cosine_distance(output.summary, summaries[rows]) / 2
+            distance += _cosine_distance(output.tokens, tokens[rows].float())
+            if output.logits is None or logits is None:
+                return distance
+            return distance + settings.answer_weight * _divergence(output.logits, logits[rows])
 
-        batches = _batches(torch.arange(len(self.examples), device=self.adapter.device), size, epochs)
+        batches = _batches(torch.arange(len(self.examples), device=device), settings.batch, epochs)
         _descend(gates.per_block, loss, batches, rate, self.observer, "Training gates")
+        for weights in gates.per_block.parameters() if routes is None else ():
+            weights.copy_(weights.mean(0))
         return gates
 
 
@@ -98,7 +104,9 @@ def fine_tuned(network: Surrogate, examples: Examples, epochs: float, observer: 
 
     Its labels are the frozen model's probabilities on the clean twin, to spare classes with no picture.
     """
-    labels, student = _clean_outputs(network, examples)[2], copy.deepcopy(network)
+    if (labels := _clean_outputs(network, examples)[2]) is None:
+        raise UsageError(f"fine-tuning needs a classifier, and {network.name} has no head")
+    student = copy.deepcopy(network)
     student.model.float()
     chosen = [row for row, method in enumerate(examples.methods) if method in ("fgsm", "pgd")]
     rows = torch.tensor(chosen or range(len(examples)), device=network.device)
@@ -106,9 +114,9 @@ def fine_tuned(network: Surrogate, examples: Examples, epochs: float, observer: 
     def loss(rows: Tensor) -> Tensor:
         with torch.autocast(network.device.type, torch.bfloat16, enabled=network.dtype == torch.bfloat16):
             logits = student.logits(_mixed(examples, rows, 1 / 4))
-        return _divergence(logits, None if labels is None else labels[rows])
+        return _divergence(logits, labels[rows])
 
-    batches = _batches(rows, min(48, batch_size(network.device)), epochs)
+    batches = _batches(rows, None, epochs)
     _descend(student.model, loss, batches, 3e-5, observer, "Fine-tuning")
     return student.model
 
@@ -129,8 +137,9 @@ def _mixed(examples: Examples, rows: Tensor, clean_share: float) -> Tensor:
     return torch.cat([examples.clean[rows[:count]], examples.attacked[rows[count:]]]) / 255
 
 
-def _batches(rows: Tensor, size: int, epochs: float) -> Tensor:
+def _batches(rows: Tensor, size: int | None, epochs: float) -> Tensor:
     """[steps, size], going through `rows` in a new order each epoch."""
+    size = size or min(48, batch_size(rows.device))
     steps = round(epochs * len(rows) / size)
     orders = [torch.randperm(len(rows), device=rows.device) for _ in range(steps * size // len(rows) + 1)]
     return rows[torch.cat(orders)[: steps * size]].view(steps, size)
@@ -164,7 +173,5 @@ def _cosine_distance(ours: Tensor, theirs: Tensor) -> Tensor:
     return 1 - functional.cosine_similarity(ours, theirs, dim=-1).mean()
 
 
-def _divergence(logits: Tensor | None, theirs: Tensor | None) -> Tensor:
-    if logits is None or theirs is None:
-        return torch.zeros(())
+def _divergence(logits: Tensor, theirs: Tensor) -> Tensor:
     return functional.kl_div(logits.log_softmax(1), theirs.softmax(1), reduction="batchmean")
