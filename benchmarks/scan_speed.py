@@ -60,9 +60,8 @@ def files(firewall: Firewall, photo: Path) -> None:
     for name, (data, repeats) in inputs.items():
         took = median_ms(partial(firewall.scan, data), repeats)
         print(f"scan, {name:24} {took:8.1f} ms, {took / model:.1%} of the first token")
-    print(
-        f"scan_many, 224 px PNG          {median_ms(lambda: list(firewall.scan_many([small] * 64)), 3) / 64:8.1f} ms each"
-    )
+    each = median_ms(lambda: list(firewall.scan_many([small] * 64)), 3) / 64
+    print(f"scan_many, 224 px PNG          {each:8.1f} ms each")
 
 
 def cold() -> None:

@@ -36,6 +36,9 @@ def test_the_cached_graph_computes_what_the_model_does(dtype, tolerance, tmp_pat
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the cache is for CPUs")
 def test_a_second_start_needs_no_transformers(firewall, clean_examples):
-    code = "import sys, pixelwall; print(pixelwall.Firewall.load().scan(sys.argv[1]).verdict, 'transformers' in sys.modules)"
+    code = (
+        "import sys, pixelwall; print(pixelwall.Firewall.load().scan(sys.argv[1]).verdict);"
+        "print('transformers' in sys.modules)"
+    )
     result = subprocess.run([sys.executable, "-c", code, clean_examples[0]], capture_output=True, text=True)
     assert result.stdout.split() == ["clean", "False"]

@@ -39,7 +39,7 @@ class WindowSettings(Settings):
     """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
     max_windows: PositiveInt = 12
     doubt: tuple[float, float] = (-2.0, 3.5)
-    """A window that scores in this range is scored again turned, shifted and enlarged, and the votes averaged."""
+    """A window scoring in this range gets a second look: turned, shifted and enlarged, then averaged."""
     allowance: NonNegativeFloat = 0.0
     """The threshold rises by this for each doubling of the pixels past one window."""
 
@@ -101,7 +101,7 @@ class WindowNet(nn.Module):
         return self._bounded(self.screen(pixels))
 
     def region_scores(self, votes: Tensor, search: Search, cell: float) -> Tensor:
-        """A search's score at each position [windows, rows, columns] of votes whose cells are `cell` pixels."""
+        """A search's score at each position [windows, rows, columns]. A vote covers `cell` pixels a side."""
         height, width = (min(span(search, cell), size) for size in votes.shape[-2:])
         strips = functional.avg_pool2d(votes[:, self.kinds.index(search.kind)], (height, 1), stride=1)
         return functional.avg_pool2d(strips, (1, width), stride=1) - search.offset

@@ -142,7 +142,7 @@ class Firewall:
         return self.detector.with_record(calibration=Calibration(**asdict(calibrate(scores, fpr))))
 
     def soft_margin(self, pixels: Tensor) -> Tensor:
-        """Score less threshold of pixels [batch, 3, height, width], with a gradient, for testing adaptive attacks."""
+        """Score less threshold of pixels [batch, 3, height, width], with a gradient: for adaptive attacks."""
         soft_score = getattr(self.engine, "soft_score", None)
         if soft_score is None:
             raise UsageError("this detector has no differentiable score")

@@ -14,7 +14,7 @@ _BLOCK = re.compile(r"vision\.(\d+)")
 
 
 class Backbone(nn.Module):
-    """Maps float32 pixels [batch, 3, side, side] in [0, 1] to each layer's patch tokens [batch, tokens, width].
+    """Maps float32 pixels [batch, 3, side, side] in [0, 1] to patch tokens [batch, tokens, width].
 
     Layers are named `vision.N`, the output of block N.
     """

@@ -106,7 +106,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """On a few hundred tokens, torch's fused CPU kernel takes twice as long in bfloat16 as two plain products."""
+    """On a few hundred bfloat16 tokens, two plain products take half the time of the fused CPU kernel."""
     if query.dtype != torch.bfloat16 or args or kwargs.keys() != {"scale"}:
         return nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
     images = zip(query * kwargs["scale"], key, value, strict=True)

@@ -51,7 +51,7 @@ _CLASSES = 1000
 _UPDATES: tuple[Update, ...] = ("sign", "momentum", "raw-momentum", "adam")
 
 Shard = dict[str, Tensor]
-"""`clean` and `attacked` [n, 3, side, side] with `eps` [n] in grey levels; or `patch`; or `noise`. All uint8."""
+"""uint8: `clean` and `attacked` [n, 3, side, side] with `eps` [n] in grey levels; or `patch`; or `noise`."""
 
 
 def family_of(index: int) -> str:

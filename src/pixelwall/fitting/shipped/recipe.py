@@ -44,4 +44,5 @@ class Recipe(Settings):
     )
     made: int = 40
     """Pictures of each rendered and each treated kind, for tuning and again for calibration."""
-    fpr: float = 0.005
+    fpr: float = 0.008
+    """Of a set that is far harder than ordinary traffic. Chosen on `dev` rows."""

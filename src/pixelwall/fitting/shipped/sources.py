@@ -21,7 +21,7 @@ class Source:
     package: str
     kind: str
     pattern: str = _PICTURE
-    """Finds paths in the package. Files whose group `picture` is equal show one picture; the largest is kept."""
+    """Finds paths in the package. Of files whose group `picture` is equal, the largest is kept."""
     most: int = 1000
     fit_only: bool = False
     """The same scenes recur under other names, so it cannot be split by picture."""
@@ -39,19 +39,35 @@ SOURCES = (
     Source("tuxpaint-data", "photo", r"templates/.*\.jpg$"),
     Source("gcompris-qt-data", "photo", r"/(categorization|erase|clickgame|explore_\w+)\.rcc$"),
     Source("gcompris-qt-data", "painting", r"/details\.rcc$"),
-    Source("stellarium-data", "painting", r"skycultures/(greek_leiden|egyptian_dend|indian|sami).*" + _PICTURE, 120),
+    Source(
+        "stellarium-data",
+        "painting",
+        r"skycultures/(greek_leiden|egyptian_dend|indian|sami).*" + _PICTURE,
+        120,
+    ),
     Source("stellarium-data", "astronomy", r"nebulae/default/.*\.png$", 250),
     Source("stellarium-data", "photo", r"landscapes/.*\.png$", 45, fit_only=True),
     Source("marble-qt-data", "map", r"maps/.*\.jpg$", 60, fit_only=True),
-    Source("supertuxkart-data", "texture", r"data/(?!gui|skins).*/(?P<picture>[a-zA-Z_]+?)(_?[a-dA-D\d]+)?\.(jpg|png)$", 900),
+    Source(
+        "supertuxkart-data",
+        "texture",
+        r"data/(?!gui|skins).*/(?P<picture>[a-zA-Z_]+?)(_?[a-dA-D\d]+)?\.(jpg|png)$",
+        900,
+    ),
     Source("debian-handbook", "screenshot", r"en-US/images/.*\.png$"),
-    Source("gimp-help-en", "screenshot", r"images/(dialogs|menus|preferences|toolbox)/.*\.png$", 200, fit_only=True),
+    Source(
+        "gimp-help-en",
+        "screenshot",
+        r"images/(dialogs|menus|preferences|toolbox)/.*\.png$",
+        200,
+        fit_only=True,
+    ),
     Source("gimp-help-en", "filtered photo", r"images/.*\.jpg$", 300, fit_only=True),
     Source("opencv-doc", "photo", r"examples/data/(?!left\d|right\d).*" + _PICTURE, fit_only=True),
     Source("opencv-doc", "figure", r"opencv4/html/.*\.jpg$", 250, fit_only=True),
     Source("openclipart-png", "sticker", r"/(?P<picture>[a-z]+)[^/]*\.png$", 600),
     Source("tuxpaint-stamps-default", "sticker", r"/(?P<picture>[a-z]+)[^/]*\.png$", 300),
-)  # fmt: skip
+)
 
 
 class Found(NamedTuple):

@@ -156,7 +156,7 @@ def _loss(logits: Tensor, cover: Tensor) -> Tensor:
 
 
 class _FavourDetail(nn.Module):
-    """Magnifies a kernel's response to detail. Left alone, it would take most of the run to get past brightness."""
+    """Magnifies a kernel's response to detail. Brightness would otherwise swamp it early in training."""
 
     def forward(self, weight: Tensor) -> Tensor:
         return weight - 0.9 * weight.mean((2, 3), keepdim=True)

@@ -10,7 +10,7 @@ from pixelwall.detectors.window_net import WindowSettings
 from pixelwall.firewall.windows import WindowViews
 
 _WHOLE_TAIL, _OTHER_TAIL = 0.99, 0.997
-"""Offsets line these quantiles up, which leaves most of the false alarms to the first search, the whole window."""
+"""Offsets line these quantiles up, which leaves most of the false alarms to the whole-window search."""
 _LEAST_OFFSET = -2.0
 """A search that no tuning picture excites may still be excited by a kind of picture that they lack."""
 
