@@ -12,7 +12,7 @@ NOISE, TRIALS = 2.0, 20
 
 
 def trial(samples: int, features: int, generator: torch.Generator) -> torch.Tensor:
-    """Noise over the truth, outliers found, and for each visible spike: eigenvalue over theory, and overlap."""
+    """Noise over the truth, outliers found, and each visible spike's eigenvalue over theory and overlap."""
     truth = Bulk(NOISE, features / samples)
     spikes = torch.tensor(STRENGTHS) * NOISE * truth.ratio**0.5
     planted = torch.linalg.qr(torch.randn(features, len(spikes), generator=generator)).Q.T

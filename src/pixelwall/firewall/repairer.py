@@ -60,7 +60,9 @@ class Repairer:
             return Repaired(outcome="passed", picture=picture, before=verdict, after=verdict)
         latest = verdict
         if verdict.verdict != "error":
-            for shrink in shrink_factors(picture.size):
+            factors = shrink_factors(picture.size)
+            # A picture hidden for a careless resize is lost only in a careful one to the same size.
+            for shrink in factors[-1:] if verdict.kind == "scaling" else factors:
                 picture = self._attempt(picture, latest, shrink)
                 if (latest := self.firewall.scan(picture, limits=limits)).allowed:
                     outcome: Literal["purified", "repaired"] = "purified" if verdict.allowed else "repaired"
