@@ -88,9 +88,9 @@ class WindowNet(nn.Module):
 
     def _mean_of_looks(self, pixels: Tensor, first: Tensor) -> Tensor:
         grid = first.shape[-1]
-        cell = self.settings.side // grid
+        side = self.settings.side
         # Half a token moves every patch boundary, which changes the votes more than a mirror does.
-        shifted = functional.pad(pixels, (cell // 2, -(cell // 2)) * 2, mode="reflect")
+        shifted = functional.pad(pixels, (side // grid // 2, 0) * 2, mode="reflect")[..., :side, :side]
         turned = self(torch.cat([turn(view) for turn in _TURNS for view in (pixels, shifted)]))
         looks = [turn(votes) for turn, votes in zip(_TURNS, turned.chunk(len(_TURNS)), strict=True)]
         enlarged = functional.interpolate(pixels, self.settings.sides[1], mode="bicubic").clamp(0, 1)
