@@ -109,9 +109,9 @@ def test_another_thread_is_not_gated():
 def test_what_cannot_be_gated_is_refused():
     adapter = tiny("timm")
     inputs = inputs_of(adapter)
-    with pytest.raises(DetectorError, match="fitted on 50 tokens"):
-        with gates_for(adapter, tokens=50).attached(adapter, inputs, [0]):
-            output(adapter, inputs)
+    other_size = gates_for(adapter, tokens=50).attached(adapter, inputs, [0])
+    with pytest.raises(DetectorError, match="fitted on 50 tokens"), other_size:
+        output(adapter, inputs)
     hidden = eager("timm")
     hidden.model.blocks[1].attn = torch.nn.Sequential()
     hidden.model.blocks[1].attn.forward = lambda tokens, **_: tokens
@@ -130,5 +130,6 @@ def test_planted_behaviours_get_their_names():
         return name_of(summarised(disruptions(*maps)), HARMLESS)
 
     assert named(logits.roll(10, -1)) == "shifting"
+    assert named(logits * 2) == "shifting"
     assert named(logits / 4) == "attenuation"
     assert named(logits + 0.02 * torch.randn(logits.shape, generator=generator)) == "clean-like"

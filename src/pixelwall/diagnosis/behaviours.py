@@ -9,11 +9,11 @@ from torch import Tensor
 from pixelwall.detectors.diagnoser import BehaviourName, Disruption
 
 DESCRIPTIONS: dict[BehaviourName, str] = {
-    "shifting": "attention is drawn to other parts of the picture",
+    "shifting": "attention is drawn to other or fewer parts of the picture",
     "attenuation": "attention is spread thin",
     "clean-like": "attention changes no more than it does under noise",
 }
-HARMLESS_QUANTILE = 0.95
+_HARMLESS_QUANTILE = 0.95
 
 
 def disruptions(attention: Tensor, clean: Tensor) -> Tensor:
@@ -32,10 +32,14 @@ def summarised(measures: Tensor, quantile: float = 0.5) -> Disruption:
     return Disruption(shift=shift, flattening=flattening)
 
 
+def harmless_level(under_noise: Tensor) -> Disruption:
+    return summarised(under_noise.abs(), _HARMLESS_QUANTILE)
+
+
 def name_of(disruption: Disruption, harmless: Disruption) -> BehaviourName:
-    """Whichever measure is further past its harmless level, or `clean-like` if neither is."""
+    """Whichever measure is further past its harmless level. Attention that gathers counts as shifting."""
     shift = disruption.shift / max(harmless.shift, 1e-6)
     flattening = disruption.flattening / max(harmless.flattening, 1e-6)
-    if max(shift, flattening) <= 1:
+    if max(shift, abs(flattening)) <= 1:
         return "clean-like"
     return "shifting" if shift >= flattening else "attenuation"

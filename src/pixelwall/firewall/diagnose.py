@@ -13,7 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 from pixelwall.core.verdict import Verdict
 from pixelwall.detectors.diagnoser import BehaviourName, Disruption
 from pixelwall.detectors.gates import Gates
-from pixelwall.diagnosis.behaviours import HARMLESS_QUANTILE, disruptions, name_of, summarised
+from pixelwall.diagnosis.behaviours import disruptions, harmless_level, name_of, summarised
 from pixelwall.firewall.model_views import ModelViews
 from pixelwall.firewall.repairer import Repairer
 from pixelwall.firewall.standalone import Firewall
@@ -138,7 +138,7 @@ class Diagnostician:
             self.last
         ]
         measured = summarised(disruptions(attention, maps[:1]))
-        harmless = summarised(disruptions(maps[1:], maps[:1]).abs(), HARMLESS_QUANTILE)
+        harmless = harmless_level(disruptions(maps[1:], maps[:1]))
         return replace(
             diagnosis,
             behaviour=name_of(measured, harmless),

@@ -49,7 +49,7 @@ class Examples:
 
 
 def batch_size(device: torch.device) -> int:
-    return 8 if device.type == "cpu" else 128
+    return 8 if device.type == "cpu" else 64
 
 
 def make_examples(

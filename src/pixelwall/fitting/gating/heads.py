@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pixelwall.detectors.cls import ClsScorer, HeadConfig, TokenHead
 from pixelwall.detectors.diagnoser import Behaviour, Diagnoser, DiagnoserConfig
-from pixelwall.diagnosis.behaviours import HARMLESS_QUANTILE, disruptions, name_of, summarised
+from pixelwall.diagnosis.behaviours import disruptions, harmless_level, name_of, summarised
 from pixelwall.fitting.gating.examples import Examples, batch_size
 from pixelwall.models.adapter import Adapter
 from pixelwall.models.vit import Inspection, inspect, last_block, network_of
@@ -78,7 +78,7 @@ def fit_diagnoser(seen: Inspected, block: int, clusters: int, seed: int) -> Diag
     k_means = KMeans(clusters, n_init=10, random_state=seed).fit(projected)
     labels = torch.from_numpy(k_means.labels_).long().to(tokens.device)
 
-    harmless = summarised(last_disruptions(seen.noisy, seen.clean), HARMLESS_QUANTILE)
+    harmless = harmless_level(last_disruptions(seen.noisy, seen.clean))
     measured, behaviours = last_disruptions(seen.attacked, seen.clean), []
     for cluster in range(clusters):
         members = measured[labels == cluster]

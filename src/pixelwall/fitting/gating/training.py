@@ -37,7 +37,7 @@ class GateSettings(Settings):
     own_epochs: float = Field(default=1, ge=0)
     """Of each behaviour's own gate."""
     batch: PositiveInt | None = None
-    """By default 8 on a CPU and 48 on a GPU."""
+    """By default 8 on a CPU and 32 on a GPU."""
     learning_rate: PositiveFloat = 3e-3
     answer_weight: float = Field(default=0.15, ge=0)
     """Of the divergence from the clean twin's class probabilities, beside the distance of features."""
@@ -139,7 +139,7 @@ def _mixed(examples: Examples, rows: Tensor, clean_share: float) -> Tensor:
 
 def _batches(rows: Tensor, size: int | None, epochs: float) -> Tensor:
     """[steps, size], going through `rows` in a new order each epoch."""
-    size = size or min(48, batch_size(rows.device))
+    size = size or min(32, batch_size(rows.device))
     steps = round(epochs * len(rows) / size)
     orders = [torch.randperm(len(rows), device=rows.device) for _ in range(steps * size // len(rows) + 1)]
     return rows[torch.cat(orders)[: steps * size]].view(steps, size)
