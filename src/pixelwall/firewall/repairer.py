@@ -46,8 +46,9 @@ class Repairer:
     ) -> None:
         """With `purify`, images that are not flagged are repaired too. Without it they are never altered."""
         self.firewall, self.purify, self.device = firewall, purify, pick_device(device)
-        named = method is None or isinstance(method, str)
-        self.method = load_repair(method, firewall.detector, self.device) if named else method
+        if method is None or isinstance(method, str):
+            method = load_repair(method, firewall.detector, self.device)
+        self.method = method
 
     def repair(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Repaired:
         """Scans an image and repairs it if need be. Raises `ImageError` if it cannot be read in full."""

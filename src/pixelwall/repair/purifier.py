@@ -54,7 +54,7 @@ class Purifier(nn.Module):
         )
         self.head = nn.Conv2d(_WIDTHS[0], 4 * 3, 3, padding=1)
         nn.init.zeros_(self.head.weight)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] = SHIPPED, device: torch.device | str = "cpu") -> Self:
