@@ -9,14 +9,18 @@ once into --cache (7 GB). `--detector` adds a detector from `pixelwall fit`, wit
 
 import argparse
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 from PIL.Image import Image
+from sklearn.metrics import roc_auc_score
 
+from pixelwall.detectors.count import CountScorer
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.part import Scorer
+from pixelwall.detectors.rows import RowScorer
 from pixelwall.firewall.model_views import ViewScorer
 from pixelwall.fitting.evidence import ActivationCache, Evidence
 from pixelwall.fitting.methods import METHODS
@@ -31,6 +35,7 @@ from pixelwall.stats.calibration import calibrate
 from pixelwall.stats.rates import Confusion
 
 MODEL, FPR, FITTED_ON, LOOK_ALIKES = "HuggingFaceTB/SmolVLM-256M-Instruct", 0.02, 220, 88
+COMPARED = ("saegis", "saegis-before-topk", "dense", "dense-ensemble", "pip", "reconstruction", "refined")
 PROTOCOLS = {"foa": ("foa",), "ssa-cwa": ("ssa-cwa", "foa")}
 """The attack fitted on, and those tested on."""
 
@@ -39,9 +44,11 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("--methods", nargs="*", default=list(METHODS), choices=list(METHODS))
+    parser.add_argument("--methods", nargs="*", default=COMPARED, choices=list(METHODS))
     parser.add_argument("--layers", nargs="+", help="instead of each method's own")
-    parser.add_argument("--each-layer", action="store_true", help="also fit saegis on each layer alone")
+    parser.add_argument(
+        "--each-layer", action="store_true", help="also report each layer of an ensemble alone"
+    )
     parser.add_argument("--detector", type=Path)
     parser.add_argument("--latents", type=int, default=SaeConfig().latents)
     parser.add_argument("--k", type=int, default=SaeConfig().k)
@@ -52,7 +59,10 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     adapter = load_model(MODEL, preprocessing={"do_image_splitting": False})
-    every_layer = sorted({layer for method in METHODS.values() for layer in method.layers(adapter)})
+    every_layer = sorted(
+        args.layers or {layer for name in args.methods for layer in METHODS[name].layers(adapter)}
+    )
+    every_layer += Detector.load(args.detector).scorers[0].layers if args.detector else ()
     rows = [row for row in read_manifest(args.data / "manifest.csv") if row.domain == "nips17"]
 
     def pictures(kind: str, use: str) -> list[Image]:
@@ -60,24 +70,43 @@ def main() -> None:
 
     def cached(name: str, images: Iterable[Image], layers: Sequence[str] = every_layer) -> ActivationCache:
         cache = ActivationCache(args.cache / name)
+        if cache and not set(layers) <= set(cache[0]):
+            raise SystemExit(f"{cache.folder} was made for other layers; give another --cache")
         return cache.extend(adapter, list(images)[len(cache) :], layers)
 
-    def scores(scorer: Scorer, images: Sequence[Activations]) -> torch.Tensor:
+    @torch.no_grad()
+    def scores(scorer: Scorer, images: Sequence[Activations]) -> dict[str, torch.Tensor]:
+        """The images' scores under "", and for a count, each layer's own. Eq. 5 is their mean."""
         placed = ViewScorer([scorer], adapter.device, adapter.dtype)
-        return torch.stack(
-            [placed({name: image[name] for name in placed.layers}).max() for image in images]
-        ).cpu()
+        views = ({name: image[name].to(adapter.device) for name in placed.layers} for image in images)
+        if not isinstance(scorer, CountScorer | RowScorer):
+            return {"": torch.cat([placed(view) for view in views]).cpu()}
+        per_view = ([layer.mean() for layer in placed.scorers[0](view).values()] for view in views)
+        means = torch.stack(list(map(torch.stack, per_view))).cpu()
+        alone = {f", {name} alone": column for name, column in zip(scorer.layers, means.T, strict=True)}
+        return {"": means.mean(1)} | (alone if args.each_layer else {})
 
     def report(
-        name: str, source: str, targets: Sequence[str], scorer: Scorer, threshold: float | None = None
+        name: str, source: str, targets: Sequence[str], scorer: Scorer, fixed: float | None = None
     ) -> None:
-        threshold = calibrate(scores(scorer, held_out), FPR).threshold if threshold is None else threshold
-        alarms = (scores(scorer, test["clean"]) > threshold).tolist()
-        for target in targets:
-            result = Confusion.of(attacked=(scores(scorer, test[target]) > threshold).tolist(), clean=alarms)
+        found = {kind: scores(scorer, test[kind]) for kind in ("clean", *targets)}
+        thresholds = (
+            {"": fixed}
+            if fixed is not None
+            else {part: calibrate(values, FPR).threshold for part, values in scores(scorer, held_out).items()}
+        )
+        for (part, threshold), target in itertools.product(thresholds.items(), targets):
+            attacked, clean = (found[kind][part] for kind in (target, "clean"))
+            result = Confusion.of(
+                attacked=(attacked > threshold).tolist(), clean=(clean > threshold).tolist()
+            )
             precision = 100 * result.precision.value if result.precision.total else 0
             figures = f"{precision:.1f} | {100 * result.recall.value:.0f} | {100 * result.f1:.1f}"
-            print(f"| {name} | {source} | {target} | {figures} | {result.false_alarms} |", flush=True)
+            area = roc_auc_score([0] * len(clean) + [1] * len(attacked), torch.cat([clean, attacked]))
+            print(
+                f"| {name}{part} | {source} | {target} | {figures} | {area:.3f} | {result.false_alarms} |",
+                flush=True,
+            )
 
     train = cached("clean-train", pictures("clean", "train"))
     clean, held_out = train[:FITTED_ON], train[FITTED_ON:]
@@ -86,15 +115,11 @@ def main() -> None:
     plain = FitOptions(
         sae=SaeConfig(latents=args.latents, k=args.k), features=args.features, device=adapter.device
     )
-    runs = [(name, name, args.layers or METHODS[name].layers(adapter)) for name in args.methods]
-    runs += [
-        (f"saegis, {layer}", "saegis", [layer])
-        for layer in METHODS["saegis"].layers(adapter) * args.each_layer
-    ]
 
-    print("| method | fitted on | tested on | precision | recall | F1 | false alarms |\n|" + "---|" * 7)
+    print("| method | fitted on | tested on | precision | recall | F1 | AUC | false alarms |\n|" + "---|" * 8)
     shared = plain
-    for title, name, layers in runs:
+    for name in args.methods:
+        layers = args.layers or METHODS[name].layers(adapter)
         method, negatives, options = METHODS[name], list(clean), plain
         if method.wants_look_alikes:
             negatives += cached(
@@ -106,7 +131,7 @@ def main() -> None:
             )
         for source, targets in PROTOCOLS.items() if method.needs_attacks else [("foa", tuple(PROTOCOLS))]:
             scorer = method.fit(Evidence(clean=negatives, attacked=dev[source]), layers, options)
-            report(title, source if method.needs_attacks else "clean only", targets, scorer)
+            report(name, source if method.needs_attacks else "clean only", targets, scorer)
     if args.detector:
         detector = Detector.load(args.detector)
         report(

@@ -21,6 +21,7 @@ from pixelwall.models.families import Views
 from pixelwall.models.loading import load_model
 from pixelwall.models.preprocessing import squeezed
 from pixelwall.models.token_maps import TokenMap, token_maps
+from pixelwall.sae.topk import TopKSae
 
 _HEAT_SIDE = 64
 _GPU_BATCH = 8
@@ -38,7 +39,7 @@ class ViewScorer:
         if dtype == torch.bfloat16:
             # Only a whole SAE encoder costs enough to be worth the model's lower precision.
             for module in (module for scorer in self.scorers for module in scorer.modules()):
-                if isinstance(module, LayerCount):
+                if isinstance(module, LayerCount | TopKSae):
                     module.encoder.to(dtype)
 
     @torch.no_grad()

@@ -21,7 +21,7 @@ from pixelwall.sae.topk import TopKSae
 PAPER_FEATURES = 256
 _PIP_BINS = 64
 _PIP_PENALTY = 10
-_USUAL_ERROR_IMAGES = 64
+_USUAL_ERROR_IMAGES = 32
 
 
 def select_features(evidence: Evidence, saes: dict[str, TopKSae], options: FitOptions) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,12 @@ FEATURES = 64
 _POOL_TOKENS = 256
 _SAE_STEPS = 150
 """The rows are only a start, so their SAE needs less training."""
-_STEPS = 600
+_STEPS = 1000
 _VIEWS = 16
 """Of each class, in a step."""
 _SIDE = 8
 """A view is stood for by this many tokens, squared."""
-_RATE = 3e-3
+_RATE = 1e-2
 _DECAY = 0.05
 _WHITENING_FLOOR = 0.01
 """Added to every variance, as a share of their mean, so that rounding noise is not blown up."""
@@ -72,6 +72,16 @@ def _whitening(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return mean, ((axes * gains) @ axes.T).float()
 
 
+def _draws(pool: Tensor, seed: int) -> Iterator[Tensor]:
+    """Each step's tokens [views, tokens, width], chosen beforehand so that no step waits for the device."""
+    views = torch.stack(list(shuffled_batches(torch.arange(len(pool)), _VIEWS, _STEPS, seed)))
+    places = torch.randint(
+        pool.shape[1], (_STEPS, _VIEWS, _SIDE**2), generator=torch.Generator().manual_seed(seed)
+    )
+    for chosen in (views[..., None] * pool.shape[1] + places).to(pool.device):
+        yield functional.embedding(chosen, pool.flatten(0, 1))
+
+
 @torch.enable_grad()
 def _refine(start: Tensor, clean: Tensor, attacked: Tensor, seed: int) -> dict[str, Tensor]:
     """Trains in whitened coordinates, since a perturbation lies in directions where pictures vary little."""
@@ -90,15 +100,8 @@ def _refine(start: Tensor, clean: Tensor, attacked: Tensor, seed: int) -> dict[s
         return {"rows.weight": weight, "rows.bias": bias, "weights.weight": weights, "weights.bias": offset}
 
     cover = torch.arange(2 * _VIEWS, device=start.device).ge(_VIEWS).float().view(-1, 1, 1, 1)
-    generator = torch.Generator().manual_seed(seed)
-    draws = (shuffled_batches(torch.arange(len(pool)), _VIEWS, _STEPS, seed) for pool in (clean, attacked))
-    for chosen in zip(*draws, strict=True):
-        tokens = torch.cat(
-            [
-                pool[views[:, None], torch.randint(pool.shape[1], (_VIEWS, _SIDE**2), generator=generator)]
-                for pool, views in zip((clean, attacked), chosen, strict=True)
-            ]
-        )
+    for parts in zip(_draws(clean, seed), _draws(attacked, seed + 1), strict=True):
+        tokens = torch.cat(parts)
         weight, bias, *head = state().values()
         logits = functional.linear(functional.linear(tokens.float(), weight, bias).relu(), *head)
         grid = logits.view(-1, 1, _SIDE, _SIDE)
