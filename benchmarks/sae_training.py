@@ -2,6 +2,7 @@
 
     pip install eai-sparsify
     python -m benchmarks.sae_training IMAGES [--device cuda --latents 32768 --k 64 --batch 4096]
+    SPARSIFY_DISABLE_TRITON=1 python -m benchmarks.sae_training IMAGES      (without a GPU)
 
 Tokens are DINOv2-small's block 2 on up to 200 images; a tenth of the images are held out. sparsify's step is
 its Trainer's, without the language model, for both of its usual optimisers. Its Adam has the warm-up
