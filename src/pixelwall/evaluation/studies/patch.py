@@ -102,7 +102,7 @@ def _row(name: str, effects: Sequence[Effect]) -> dict[str, Cell]:
         "Suppressed": Rate(
             sum(each.suppressed for each in effects), sum(each.count_before for each in effects)
         ),
-        "Detections": Estimate.of_mean([each._asdict()["count"] for each in effects]),
+        "Detections": Estimate.of_mean([each.count_after for each in effects]),
         "Shift": Estimate.of_mean([each.shift for each in effects]),
         "Shift by query": Estimate.of_mean([each.query_shift for each in effects]),
         "Entropy": Estimate.of_mean([each.entropy for each in effects]),
