@@ -66,8 +66,8 @@ def mock_upstream(port: int) -> Iterator[subprocess.Popen]:
 
 
 @contextmanager
-def pixelwall(port: int, upstream_port: int) -> Iterator[subprocess.Popen]:
-    command = [sys.executable, "-m", "pixelwall", "serve", "--port", port]
+def pixelwall(port: int, upstream_port: int, *options: str) -> Iterator[subprocess.Popen]:
+    command = [sys.executable, "-m", "pixelwall", "serve", "--port", port, *options]
     with running([*command, "--upstream", f"http://127.0.0.1:{upstream_port}"], port, "/readyz") as process:
         yield process
 

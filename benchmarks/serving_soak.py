@@ -72,7 +72,9 @@ class Soak:
         """The proxy's resident megabytes, each second."""
         with ExitStack() as stack:
             upstream = stack.enter_context(mock_upstream(upstream_port := free_port()))
-            proxy = psutil.Process(stack.enter_context(pixelwall(port := free_port(), upstream_port)).pid)
+            # A small cache fills early, so that later growth is a leak.
+            server = pixelwall(port := free_port(), upstream_port, "--cache-mb", "32")
+            proxy = psutil.Process(stack.enter_context(server).pid)
             end, memory = time.monotonic() + self.seconds, []
 
             async def watch() -> None:

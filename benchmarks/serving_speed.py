@@ -82,7 +82,7 @@ async def post_all(port: int, bodies: list[bytes], clients: int) -> None:
 def throughput(data: Path, port: int, rounds: int) -> None:
     firewall = Firewall.load()
     print(f"Images a second, median of {rounds} alternating rounds after a warm-up, none cached")
-    for folder, count, clients in (("nips17/clean", 128, 32), ("coco", 64, 32), ("large", 8, 8)):
+    for folder, count, clients in (("nips17/clean", 96, 32), ("coco", 32, 32), ("large", 8, 8)):
         images, rates = files(data, folder, count), []
         for number in range(rounds + 1):
             # Bytes after the end of a file change its hash and not its pixels.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from pixelwall import load_image
 from pixelwall.serving import vocabulary
+from pixelwall.serving.config import Config
 from pixelwall.serving.refusals import Refusal
 from pixelwall.serving.wire import find_images
 from tests.serving import shapes
@@ -206,7 +207,7 @@ def test_any_tree_is_refused_or_keeps_nothing_where_an_image_could_be(tree):
 
     body = chat(tree)
     try:
-        slots = find_images(body)
+        slots = find_images(body, Config())
     except Refusal:
         return
     for slot in slots:

@@ -19,7 +19,7 @@ from pixelwall.serving.refusals import Cause, Refusal
 from pixelwall.serving.scanner import Scanned, Scanner, Upload
 from pixelwall.serving.sources import decode_inline, fetch_all, is_remote
 from pixelwall.serving.telemetry import Telemetry, Visit
-from pixelwall.serving.wire import Slot, find_images
+from pixelwall.serving.wire import Slot
 
 LARGE_BODY = 2**19
 """Work on more bytes than this leaves the event loop, where it would hold up every other request."""
@@ -55,16 +55,9 @@ class Gate:
     def load(cls, config: Config) -> Self:
         return cls(Firewall.load(config.detector, device=config.device), config)
 
-    def find(self, body: dict[str, Any], visit: Visit) -> list[Slot]:
-        slots = find_images(body, self.config.allow_field)
-        visit.images_found = len(slots)
-        if len(slots) > self.config.max_images:
-            message = f"The request has {len(slots)} images, over {self.config.max_images} (--max-images)."
-            raise Refusal(Cause.TOO_LARGE, message)
-        return slots
-
     async def clear(self, slots: Sequence[Slot], body_size: int, visit: Visit) -> None:
         """Put a scanned file in every slot, or raise a `Refusal` and fill none."""
+        visit.images_found = len(slots)
         remote = [slot for slot in slots if is_remote(slot)]
         fetched = await fetch_all(remote, self.config) if remote else {}
         body_size += sum(len(fetched[slot.source]) for slot in remote) * 4 // 3

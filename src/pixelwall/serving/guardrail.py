@@ -12,6 +12,7 @@ from pixelwall.serving.config import Config
 from pixelwall.serving.gate import Gate, detector_failed
 from pixelwall.serving.refusals import Cause, Refusal
 from pixelwall.serving.telemetry import Visit
+from pixelwall.serving.wire import find_images
 
 _CALLS = ("completion", "text_completion", "embedding", "embeddings", "responses", "anthropic_messages")
 _CALL_TYPES = {prefix + call for call in _CALLS for prefix in ("", "a")}
@@ -63,5 +64,5 @@ class PixelwallGuardrail(CustomGuardrail):
             if isinstance(body.get(key), list) and all(isinstance(model, str) for model in body[key]):
                 del body[key]
         check_depth(body, self.gate.config.max_depth)
-        if slots := self.gate.find(body, visit):
+        if slots := find_images(body, self.gate.config):
             await self.gate.clear(slots, sum(len(slot.source) for slot in slots), visit)

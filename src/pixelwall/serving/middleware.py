@@ -14,7 +14,7 @@ from pixelwall.serving.gate import Gate, detector_failed, off_loop_if_large
 from pixelwall.serving.refusals import Refusal
 from pixelwall.serving.routes import check_route, dialect_of
 from pixelwall.serving.telemetry import Visit
-from pixelwall.serving.wire import Slot
+from pixelwall.serving.wire import Slot, find_images
 
 STATUS_PATHS = ("/healthz", "/readyz", "/metrics")
 
@@ -83,15 +83,15 @@ class FirewallMiddleware:
         if request.method != "POST" or not data:
             return b""
         size = len(data)
-        body, slots = await off_loop_if_large(size, self._parse, data, visit)
+        body, slots = await off_loop_if_large(size, self._parse, data)
         del data  # It may wait long in the queue.
         if slots:
             await while_connected(request.receive, self.gate.clear(slots, size, visit))
         return dump_body(body)
 
-    def _parse(self, data: bytes, visit: Visit) -> tuple[dict[str, Any], list[Slot]]:
+    def _parse(self, data: bytes) -> tuple[dict[str, Any], list[Slot]]:
         body = parse_body(data, self.gate.config.max_depth)
-        return body, self.gate.find(body, visit)
+        return body, find_images(body, self.gate.config)
 
 
 class _Replay:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import aiohttp
 from prometheus_client import Counter
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
@@ -35,8 +35,8 @@ class Relay:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)
+        body = (await receive())["body"]  # The middleware gives it whole.
         with suppress(ClientDisconnect):
-            body = await Request(scope, receive).body()
             await while_connected(receive, self._exchange(scope, body, receive, send))
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:

@@ -66,7 +66,7 @@ class Scanner:
         )
         capacity = config.max_queue
         self._small = Lane(self._scan, threads=config.workers, batch=firewall.batch_size, capacity=capacity)
-        self._large = Lane(self._scan, threads=max(1, config.workers // 2), batch=1, capacity=capacity // 8)
+        self._large = Lane(self._scan, threads=config.workers, batch=1, capacity=capacity // 8)
 
     def queued(self) -> int:
         return len(self._small) + len(self._large)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from pixelwall.serving import vocabulary
+from pixelwall.serving.config import Config
 from pixelwall.serving.refusals import Cause, Refusal, excerpt
 
-_Handler = Callable[[Any, Any, str], None]
-"""Takes a container, a key in it, and the name of that place."""
+_Handler = Callable[["_Walk", Any, Any, str], None]
+"""A method that takes a container, a key in it, and the name of that place."""
 
 
 @dataclass(frozen=True)
@@ -23,38 +24,17 @@ class Slot:
     """Puts a media type and base64 in its place."""
 
 
-def find_images(body: dict[str, Any], allowed: Collection[str] = ()) -> list[Slot]:
-    """The slots in order. `allowed` names fields and types to pass unseen. Media `uuid`s are removed."""
-    walk = _Walk(allowed)
-    walk.request(body)
+def find_images(body: dict[str, Any], config: Config) -> list[Slot]:
+    """The slots in order. Media `uuid`s are removed on the way."""
+    walk = _Walk(config)
+    walk.fields(body, "", _REQUEST_HANDLERS, vocabulary.REQUEST_FIELDS)
     return walk.slots
 
 
 class _Walk:
-    def __init__(self, allowed: Collection[str]) -> None:
-        self.allowed = allowed
+    def __init__(self, config: Config) -> None:
+        self.allowed, self.most = config.allow_field, config.max_images
         self.slots: list[Slot] = []
-        self.part_handlers: dict[str, _Handler] = {
-            **dict.fromkeys(("content", "output", "summary"), self.content),
-            **dict.fromkeys(("type", "text", "prompt_string"), self.text),
-            **dict.fromkeys(("images", "multimodal_data"), self.base64_list),
-            "image_url": self.image_url,
-            "source": self.image_source,
-            "result": self.base64,
-            "tools": self.tools,
-        }
-
-    def request(self, body: dict[str, Any]) -> None:
-        handlers: dict[str, _Handler] = {
-            **dict.fromkeys(("messages", "system", "instructions", "prediction"), self.content),
-            **dict.fromkeys(("prompt", "content", "documents", "query", "text_1", "text_2"), self.content),
-            **dict.fromkeys(("images", "multimodal_data"), self.base64_list),
-            "input": self.input,
-            "image_data": self.legacy_images,
-            "chat_template_kwargs": self.template_options,
-            "tools": self.tools,
-        }
-        self.fields(body, "", handlers, vocabulary.REQUEST_FIELDS)
 
     def fields(self, node: dict[str, Any], at: str, handlers: dict[str, _Handler], plain: Collection) -> None:
         for key, value in list(node.items()):
@@ -62,7 +42,7 @@ class _Walk:
                 continue
             place = f"{at}.{excerpt(key)}" if at else excerpt(key)
             if key in handlers:
-                handlers[key](node, key, place)
+                handlers[key](self, node, key, place)
             elif key.casefold() in handlers:  # Go's decoder, in Ollama, would take it for that field.
                 raise Refusal(Cause.UNSUPPORTED, f"write this field as {key.casefold()!r}.", place)
             elif key not in self.allowed and _could_hold_pixels(key, value):
@@ -97,7 +77,7 @@ class _Walk:
         # vLLM keys its cache of image features on this, so it could call up a picture that was never scanned.
         by_uuid = node.pop("uuid", None) is not None and "role" not in node
         before = len(self.slots)
-        self.fields(node, at, self.part_handlers, self.plain_fields(node, kind, at))
+        self.fields(node, at, _PART_HANDLERS, self.plain_fields(node, kind, at))
         by_file = "file_id" in self.allowed and ("file_id" in node or "source" in node)
         if len(self.slots) == before and (by_uuid or (kind in vocabulary.IMAGE_TYPES and not by_file)):
             raise Refusal(Cause.UNSUPPORTED, "send the image itself: a uuid or id cannot be scanned.", at)
@@ -109,7 +89,7 @@ class _Walk:
         if kind not in self.allowed:
             _unscannable("type", kind, at)
         # The operator vouches for this type's own fields, but any object can claim to be of it.
-        watched = (self.part_handlers.keys() | vocabulary.UNSCANNABLE) - {"source"}
+        watched = (_PART_HANDLERS.keys() | vocabulary.UNSCANNABLE) - {"source"}
         return {key for key in node if key.casefold() not in watched}
 
     def text(self, holder: Any, key: Any, at: str) -> None:
@@ -148,7 +128,7 @@ class _Walk:
         for index, entry in enumerate(_as_list(holder[key], at)):
             if not isinstance(entry, dict):
                 raise Refusal(Cause.UNSUPPORTED, "expected an object.", f"{at}[{index}]")
-            self.fields(entry, f"{at}[{index}]", {"data": self.base64}, ())
+            self.fields(entry, f"{at}[{index}]", {"data": _Walk.base64}, ())
 
     def template_options(self, holder: Any, key: str, at: str) -> None:
         if not isinstance(holder[key], dict):
@@ -169,7 +149,33 @@ class _Walk:
             raise Refusal(
                 Cause.UNSUPPORTED, "send the image itself, as a data URI, URL or base64 string.", at
             )
+        if len(self.slots) == self.most:
+            raise Refusal(Cause.TOO_LARGE, f"the request has over {self.most} images (--max-images).", at)
         self.slots.append(Slot(at, source, fill))
+
+
+_SHARED_HANDLERS: dict[str, _Handler] = {
+    "content": _Walk.content,
+    "images": _Walk.base64_list,
+    "multimodal_data": _Walk.base64_list,
+    "tools": _Walk.tools,
+}
+_REQUEST_HANDLERS: dict[str, _Handler] = {
+    **_SHARED_HANDLERS,
+    **dict.fromkeys(("messages", "system", "instructions", "prediction", "prompt"), _Walk.content),
+    **dict.fromkeys(("documents", "query", "text_1", "text_2"), _Walk.content),
+    "input": _Walk.input,
+    "image_data": _Walk.legacy_images,
+    "chat_template_kwargs": _Walk.template_options,
+}
+_PART_HANDLERS: dict[str, _Handler] = {
+    **_SHARED_HANDLERS,
+    **dict.fromkeys(("output", "summary"), _Walk.content),
+    **dict.fromkeys(("type", "text", "prompt_string"), _Walk.text),
+    "image_url": _Walk.image_url,
+    "source": _Walk.image_source,
+    "result": _Walk.base64,
+}
 
 
 def _could_hold_pixels(key: str, value: object) -> bool:
