@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from pixelwall import Firewall
 from pixelwall.attacks.batch import FileAttack, stack_pictures
 from pixelwall.attacks.recipe import Attacker, Recipe
 from pixelwall.cli.app import main
@@ -116,6 +117,20 @@ def test_bad_files_are_reported_and_the_rest_are_attacked(attack, photos, tmp_pa
     assert "cut.png" in message
     assert "--size" in message
     assert len(manifest(tmp_path / "out")) == len(contents(tmp_path / "out")) == 5
+
+
+def test_a_link_gives_its_own_name(attack, photos, tmp_path):
+    (photos / "link.png").symlink_to(photos / "a.png")
+    attack("none", photos)
+    assert contents(tmp_path / "out").keys() == contents(photos).keys()
+
+
+def test_passing_a_detector_is_judged_by_scanning_the_saved_file(attack, photos, tmp_path):
+    options = [photos / "a.png", "--size", 224, "--steps", 2, "--detector", "shipped"]
+    assert attack("pgd", *options)[0] == 0
+    assert (
+        manifest(tmp_path / "out")["a.png"]["passed"] is Firewall.load().scan(tmp_path / "out/a.png").allowed
+    )
 
 
 def test_target_images_are_paired_by_stem(attack, photos, tmp_path):

@@ -5,6 +5,7 @@ from timm.models._hub import save_for_hf
 
 from pixelwall import ModelError
 from pixelwall.attacks.batch import stack_pictures
+from pixelwall.attacks.loop import gradient_of
 from pixelwall.models.classifier import load_classifier
 from pixelwall.models.surrogates import load_surrogate, model_kind
 from tests.models.tiny import BUILDERS, VLMS, folder_of, smooth, tiny
@@ -31,6 +32,15 @@ def test_every_family_gives_features_with_a_gradient(name, depth):
     assert model_kind(folder_of(name)) == (
         "vlm" if name in VLMS else "classifier" if name in ("timm", "vit") else "encoder"
     )
+
+
+@pytest.mark.parametrize("name", ["timm", "vit", "dinov2", "clip", "idefics3", "qwen2.5-vl"])
+def test_bfloat16_gives_nearly_the_same_gradient(name):
+    fast = load_surrogate(folder_of(name), device="cpu", dtype=torch.bfloat16)
+    gradients = (
+        gradient_of(lambda x, model=model: model(x).pooled[:, 0], PIXELS) for model in (fast, load(name))
+    )
+    assert torch.cosine_similarity(*(gradient.flatten(1) for gradient in gradients)).min() > 0.98
 
 
 def test_clip_gives_its_projected_embedding():

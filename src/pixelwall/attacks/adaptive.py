@@ -13,6 +13,7 @@ from pixelwall.attacks.deepfool import DeepFool
 from pixelwall.attacks.defence import Defence
 from pixelwall.attacks.fab import FAB
 from pixelwall.attacks.goals import Goal, Progress, Ruling
+from pixelwall.attacks.pgd import PGD
 from pixelwall.attacks.region import choose, to_8bit, unit
 from pixelwall.core.errors import UsageError
 
@@ -55,6 +56,8 @@ class Adaptive(Attack):
                 raise UsageError(f"{self.attack.name} can only adapt with the joint strategy")
             evading = _Evading(task.goal, task.defence, self.weight, self.samples)
             return self.attack.propose(replace(task, goal=evading))
+        if isinstance(self.attack, PGD) and self.attack.stop_early:
+            raise UsageError(f"{self.attack.name} cannot both adapt to a defence and stop early")
         search = _Search(self, self.attack, task, task.defence)
         search.visit(self.attack.follow(search.direction, task))
         return search.best

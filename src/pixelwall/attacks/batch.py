@@ -96,7 +96,7 @@ class FileAttack:
         named = [*paths, *([target] if target else [])]
         ours = {journal.output(record).resolve() for record in journal.records.values()}
         ours -= {Path(path).resolve() for path in named}
-        sources = list({path.resolve(): None for path in find_images(paths) if path.resolve() not in ours})
+        sources = list({_located(path): None for path in find_images(paths) if path.resolve() not in ours})
         if not sources:
             raise UsageError("found no images to attack")
         self.failures: list[Failure] = []
@@ -107,7 +107,8 @@ class FileAttack:
             for source, record in journal.records.items()
             if overwrite or digests.get(source, record.inputs_sha256) != record.inputs_sha256
         ]
-        journal.begin(settings, stale, {*sources, *(item.target for item in self.items if item.target)})
+        inputs = [*sources, *(item.target for item in self.items if item.target)]
+        journal.begin(settings, stale, {path.resolve() for path in inputs})
         # Naming the folder as an input spares every file in it, whoever put it there.
         self.outputs = OutputFolder(out, [out])
 
@@ -173,10 +174,15 @@ class FileAttack:
         return records
 
 
+def _located(path: Path) -> Path:
+    """The same from any working directory. A link keeps its own name, which the output takes."""
+    return path.parent.resolve() / path.name
+
+
 def _pair(sources: Sequence[Path], target: str | Path | None) -> list[Path | None]:
     if target is None:
         return [None] * len(sources)
-    targets = [path.resolve() for path in find_images(target)]
+    targets = list(map(_located, find_images(target)))
     if not targets:
         raise UsageError(f"found no target images in {target}")
     by_stem = {path.stem: path for path in targets}

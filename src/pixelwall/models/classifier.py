@@ -26,8 +26,7 @@ class Classifier:
         self.crop = crop
         dtype = dtype or fast_dtype(model.device)
         if dtype != model.dtype:
-            self.fast = copy.deepcopy(model)
-            self.fast.model.to(dtype)
+            self.fast = copy.deepcopy(model).cast(dtype)
 
     @property
     def device(self) -> torch.device:

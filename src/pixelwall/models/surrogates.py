@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -61,6 +61,18 @@ class Surrogate(nn.Module, ABC):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        """Run in `dtype`, with the attention that is fastest for gradients there."""
+        self.model.to(dtype)
+        # On a CPU, fused attention's backward pass in bfloat16 takes a third of a small ViT's whole step.
+        if self.device.type == "cpu" and dtype == torch.bfloat16:
+            for module in self.model.modules():
+                if getattr(module, "fused_attn", False):
+                    module.fused_attn = False  # type: ignore[assignment]
+            if unfuse := getattr(self.model, "set_attn_implementation", None):
+                unfuse("eager")
+        return self
 
     def resize(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
         if pixels.shape[2:] == size:
@@ -232,7 +244,6 @@ def load_surrogate(
                 f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", pretrained=True
             )
             surrogate: Surrogate = TimmSurrogate(model, name=name, size=size, depth=depth)
-            surrogate.model.to(dtype)
         elif config["model_type"] in _OWN_LAYOUT:
             surrogate = ProjectorSurrogate(
                 load_model(name, device=device, dtype=dtype), size=size, depth=depth
@@ -246,7 +257,7 @@ def load_surrogate(
             surrogate = TransformersSurrogate(model, processor, name=name, size=size, depth=depth)
     except (OSError, ValueError, RuntimeError) as error:
         raise ModelError(f"cannot load {name!r} as a vision encoder: {str(error).splitlines()[0]}") from error
-    return surrogate.to(device)
+    return surrogate.to(device).cast(dtype)
 
 
 def read_config(name: str) -> dict[str, Any]:

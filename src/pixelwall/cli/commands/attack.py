@@ -65,8 +65,22 @@ def command(
     if strategy and not detector:
         raise UsageError("--strategy needs --detector")
     if method == "detr-patch":
-        if target or detector or size or sentences or prompt or prompts or eps != 16 or len(model or ()) > 1:
-            raise UsageError("detr-patch takes one --model, and no --eps, --target, --size, text or detector")
+        unused = (
+            target,
+            detector,
+            size,
+            sentences,
+            prompt,
+            prompts,
+            tiles,
+            not crop,
+            eps != 16,
+            preset != "quick",
+        )
+        if any(unused) or len(model or ()) > 1:
+            raise UsageError(
+                "detr-patch is set by one --model, --steps, --step-size, --set, --batch-size and --seed"
+            )
         run_options = {"batch_size": batch_size or 4, "seed": seed, "device": device, "overwrite": overwrite}
         return _train_patch(settings, model[0] if model else None, paths, out, run_options)
     fields: dict[str, Any] = {
