@@ -3,7 +3,7 @@
 python benchmarks/intake.py times PHOTO        beside Pillow's `Image.open(f).convert("RGB")`
 python benchmarks/intake.py limits             peak memory of reading files of 250 megapixels
 python benchmarks/intake.py files FOLDER       outcomes and readings of the files in a folder
-    python benchmarks/intake.py logos FOLDER...    false alarms on transparent pictures, over all their readings
+    python benchmarks/intake.py logos FOLDER...    false alarms on transparent pictures
 """
 
 import argparse
