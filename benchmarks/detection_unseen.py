@@ -57,7 +57,7 @@ def main() -> None:
 
     classifier = load_classifier(VIT, device=args.device, crop=False)
     clean = load(clean_paths(args.data, "imagenet", args.use, args.images), args.device)
-    mislead = Misclassify(classifier, classifier.predict(clean), exact=classifier.deployed)
+    mislead = Misclassify(classifier, classifier.predict(clean))
     for method, eps, steps in ON_CLASSIFIER:
         measure(method, eps, steps, mislead, clean)
 
@@ -67,7 +67,7 @@ def main() -> None:
         photos = load(large[: args.images], args.device, side)
         measure("m-attack", 16, 60, MatchFeatures([classifier.fast], photos, photos.roll(1, 0)), photos)
         labels = classifier.predict(photos)
-        measure("pgd", 8, 10, Misclassify(classifier, labels, exact=classifier.deployed), photos)
+        measure("pgd", 8, 10, Misclassify(classifier, labels), photos)
 
     del classifier, mislead
     measure(

@@ -19,7 +19,7 @@ def count_scorer(saes: Mapping[str, TopKSae], features: Mapping[str, Tensor]) ->
     """The paper's count, after top-k."""
     scorer = CountScorer(CountConfig(saes=shapes_of(saes)))
     for (name, sae), layer in zip(saes.items(), scorer.per_layer, strict=True):
-        selected = torch.zeros(sae.latents, dtype=torch.bool).index_fill_(0, features[name].cpu(), True)
+        selected = torch.isin(torch.arange(sae.latents, device=features[name].device), features[name])
         encoder = sae.encoder.state_dict(prefix="encoder.")
         layer.load_state_dict({**encoder, "b_dec": sae.b_dec, "selected": selected})
     return scorer

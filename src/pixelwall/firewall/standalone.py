@@ -98,6 +98,8 @@ class Firewall:
 
     def scan(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Verdict:
         """Scans every frame and reading of one image. Raises `ImageError` if it cannot be read in full."""
+        if isinstance(image, Tensor) and (verdicts := self._scan_windows(image[None], limits)):
+            return verdicts[0]
         return self._verdict(self._finding(image, limits))
 
     def scan_many(
@@ -105,10 +107,12 @@ class Firewall:
     ) -> Iterator[Verdict]:
         """One verdict an image, in order, in bounded memory. An unreadable image gives an `error` verdict."""
         _check_is_many(images)
-        if isinstance(images, Tensor) and isinstance(self.engine, WindowViews) and limits == DEFAULT_LIMITS:
-            side = self.engine.settings.side
-            if images.shape[1:] == (3, side, side) and images.is_floating_point() and len(images):
-                return self._scan_tensor(self.engine, images)
+        if isinstance(images, Tensor):
+            return (
+                verdict
+                for batch in images.split(2 * self.batch_size)
+                for verdict in self._scan_windows(batch, limits) or self.scan_many(list(batch), limits=limits)
+            )
         findings = self._findings(batches(images, limits, self.batch_size))
         return (Verdict.failed(str(f)) if isinstance(f, ImageError) else self._verdict(f) for f in findings)
 
@@ -174,14 +178,17 @@ class Firewall:
         scaling = scaling_evidence(reading.picture) if large else 0.0
         return _Finding(_checked(measurement), self.engine.allowance(reading.file_pixels), reading, scaling)
 
-    def _scan_tensor(self, engine: WindowViews, images: Tensor) -> Iterator[Verdict]:
-        """Window-sized pictures go straight to the model, without a detour through the CPU."""
-        for batch in images.detach().split(engine.batch):
-            low, high = batch.aminmax()
-            if low >= 0 and high <= 1:
-                yield from (self._verdict(_Finding(_checked(m), 0.0)) for m in engine.measure_pixels(batch))
-            else:
-                yield from self.scan_many(list(batch))
+    def _scan_windows(self, batch: Tensor, limits: Limits) -> list[Verdict] | None:
+        """Valid window-sized tensors go straight to the model, not by way of the CPU. None for any others."""
+        engine = self.engine
+        if not isinstance(engine, WindowViews) or limits != DEFAULT_LIMITS or not batch.is_floating_point():
+            return None
+        if not len(batch) or batch.shape[1:] != (3, engine.settings.side, engine.settings.side):
+            return None
+        low, high = torch.stack(batch.detach().aminmax()).tolist()
+        if not (low >= 0 and high <= 1):
+            return None
+        return [self._verdict(_Finding(_checked(found), 0.0)) for found in engine.measure_pixels(batch)]
 
     def _verdict(self, finding: _Finding) -> Verdict:
         found, reading = finding.measurement, finding.reading
