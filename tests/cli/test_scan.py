@@ -95,6 +95,14 @@ def test_a_scaling_attack_is_named_and_its_hidden_picture_shown(clean_examples):
     assert np.array_equal(Image.open("maps/a.png"), target)
 
 
+def test_what_libraries_print_stays_out_of_the_results(firewall, monkeypatch):
+    Path("a.png").write_bytes(picture(0))
+    measure = firewall.engine.measure
+    monkeypatch.setattr(firewall.engine, "measure", lambda batch: print("A worker died") or measure(batch))
+    result = scan(".", "--json")
+    assert len(lines(result.stdout)) == 1 and "A worker died" in result.stderr
+
+
 def test_ctrl_c(firewall, monkeypatch):
     Path("a.png").write_bytes(picture(0))
     monkeypatch.setattr(firewall.engine, "measure", lambda _: signal.raise_signal(signal.SIGINT))

@@ -42,9 +42,6 @@ def scan_on_ray(
         resources = ray.cluster_resources()
         on_gpu = device != "cpu" and resources.get("GPU", 0) >= 1
         workers = workers or max(1, int(resources.get("GPU" if on_gpu else "CPU", 1)))
-        # Held here for the whole scan, so that a restarted worker can still fetch it. Ray resolves a bare
-        # reference before the call, and would not keep it, hence the list.
-        stored = [ray.put(detector)]
         jobs = iter(jobs)
         for first in jobs:
             wave = chain([first], islice(jobs, _WAVE_FILES))
@@ -52,7 +49,7 @@ def scan_on_ray(
             tasks = [{"jobs": pickle.dumps(task)} for task in _tasks(wave, task_files)]
             dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
                 _Worker,
-                fn_constructor_args=(stored, device, Path.cwd()),
+                fn_constructor_args=(detector, device, Path.cwd()),
                 batch_size=None,
                 compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(workers, len(tasks))),
                 num_cpus=1,
@@ -82,10 +79,8 @@ def _tasks(jobs: Iterable[Job], most_files: int) -> Iterator[list[Job]]:
 
 
 class _Worker:
-    def __init__(self, stored: list[Any], device: str | None, folder: Path) -> None:
-        import ray
-
-        self._detector, self._device = ray.get(stored[0]), device
+    def __init__(self, detector: Detector, device: str | None, folder: Path) -> None:
+        self._detector, self._device = detector, device
         self._firewall: Any = None
         with suppress(OSError):  # Only relative paths need it.
             os.chdir(folder)
@@ -113,7 +108,7 @@ def _connected(address: str | None) -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}  # Results share stdout with Ray.
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address:
             ray.init(address, **quiet)

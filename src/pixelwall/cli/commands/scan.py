@@ -8,11 +8,11 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -83,14 +83,14 @@ def command(
         scanner = partial(scan_jobs, firewall=Firewall.load(loaded, device=device))
 
     outcomes: Counter[str] = Counter()
-    with _progress(paths) as advance, _closed_pipe(outcomes):
+    with _progress(paths) as advance, _results_stream(outcomes) as stream:
         if out:
             outcomes += scan_to_file(paths, out, scanner, fingerprint=loaded.fingerprint, on_progress=advance)
         else:
             for result in scanner(map(Job, walk(paths))):
                 first = outcomes.total() == outcomes["skipped"]
                 outcomes.update(filter(None, [result.outcome]))
-                _print(result, heat_maps.pop(result.path, None), as_json=as_json, first=first)
+                _print(result, stream, heat_maps.pop(result.path, None), as_json=as_json, first=first)
                 advance(result, 0)
     images = outcomes.total() - outcomes["skipped"]
     counts = ", ".join(f"{outcomes[name]:,} {name}" for name in (*_COLOURS, "skipped"))
@@ -98,18 +98,22 @@ def command(
     raise typer.Exit(1 if outcomes["adversarial"] else 2 if outcomes["error"] or not images else 0)
 
 
-def _print(result: Result, heat_map: Path | None, *, as_json: bool, first: bool) -> None:
+def _print(result: Result, stream: TextIO, heat_map: Path | None, *, as_json: bool, first: bool) -> None:
     """Rows go out as they come, so the table has fixed columns and the path last."""
     verdict = result.verdict
     if verdict is None:
         return
     if as_json:
-        print(json.dumps(result.as_dict() | ({"heat_map": str(heat_map)} if heat_map else {})), flush=True)
+        print(
+            json.dumps(result.as_dict() | ({"heat_map": str(heat_map)} if heat_map else {})),
+            file=stream,
+            flush=True,
+        )
         return
     if first:
-        print(_ROW.format("VERDICT".ljust(11), "SCORE", "THRESHOLD", "PATH"))
+        print(_ROW.format("VERDICT".ljust(11), "SCORE", "THRESHOLD", "PATH"), file=stream)
     name = verdict.verdict.ljust(11)
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+    if stream.isatty() and not os.environ.get("NO_COLOR"):
         name = typer.style(name, fg=_COLOURS[verdict.verdict])
     numbers = ("-" if number is None else f"{number:.2f}" for number in (verdict.score, verdict.threshold))
     text = (
@@ -117,7 +121,7 @@ def _print(result: Result, heat_map: Path | None, *, as_json: bool, first: bool)
         + ("" if verdict.allowed else f": {verdict.reason}")
         + (f" -> {heat_map}" if heat_map else "")
     )
-    print(_ROW.format(name, *numbers, printable(text)), flush=True)
+    print(_ROW.format(name, *numbers, printable(text)), file=stream, flush=True)
 
 
 def _explained(
@@ -165,10 +169,15 @@ def _progress(paths: list[str]) -> Iterator[Callable[[Result, int], None]]:
 
 
 @contextmanager
-def _closed_pipe(outcomes: Counter[str]) -> Iterator[None]:
-    """Stop quietly when the reader leaves, as `head` does. An unfinished scan never exits with 0."""
+def _results_stream(outcomes: Counter[str]) -> Iterator[TextIO]:
+    """Stdout, kept for results alone: Ray prints there when it loses a worker.
+
+    If the reader leaves, as `head` does, the scan stops quietly. Being unfinished, it never exits with 0.
+    """
+    stream = sys.stdout
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield stream
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
         raise typer.Exit(1 if outcomes["adversarial"] else 2) from None
