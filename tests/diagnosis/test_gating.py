@@ -1,13 +1,15 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from pixelwall import AdversarialImageError, Firewall, ModelError, UsageError, protect
+from pixelwall import AdversarialImageError, Firewall, ModelError, UsageError, load_image, protect
 from pixelwall.cli.app import build_app
 from pixelwall.detectors.detector import Detector
+from pixelwall.firewall.diagnose import Diagnostician
 from pixelwall.fitting.gating.heads import inspect_levels
 from pixelwall.fitting.gating.recipe import GatingFit, GatingSettings
 from pixelwall.fitting.gating.training import GateSettings
@@ -16,6 +18,7 @@ from pixelwall.stats.rates import Rate
 from tests.evaluation.bench import row, run, write_images
 from tests.models.tiny import folder_of, noisy, smooth, tiny
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = GatingSettings(crops=48, steps=3, eps=(32,), scales=(1,))
 
 
@@ -104,6 +107,17 @@ def test_diagnose_names_the_cluster_draws_it_and_goes_on_after_a_bad_file(root, 
     told = cli("diagnose", flagged, *options)
     assert told.exit_code == 0
     assert "typical of its cluster" in told.stdout
+
+
+def test_without_a_diagnoser_attention_is_compared_with_the_repaired_copy():
+    diagnostician = Diagnostician(Firewall.load(device="cpu"), device="cpu")
+    attacked, clean = (load_image(EXAMPLES / name / "rocket.png") for name in ("attacked", "clean"))
+    diagnosis = diagnostician.diagnose(attacked)
+    assert diagnosis.finding.basis == "twin"
+    assert diagnosis.finding.behaviour == diagnostician.compare(attacked, clean).behaviour == "shifting"
+    assert diagnosis.heads.shape == (6, 16, 16)
+    assert diagnostician.diagnose(clean).finding is None
+    assert diagnostician.compare(clean, clean).behaviour == "clean-like"
 
 
 def test_what_gating_cannot_fit_is_refused():

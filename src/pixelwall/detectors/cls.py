@@ -55,6 +55,9 @@ class ClsScorer(Scorer):
         return (class_layer(self.config.block),)
 
     def score(self, activations: Mapping[str, Tensor]) -> Tensor:
-        """The log-odds of an attack."""
-        clean, attacked = self.head(activations[self.layers[0]][..., 0, :]).unbind(-1)
+        return self.log_odds(activations[self.layers[0]][..., 0, :])
+
+    def log_odds(self, class_tokens: Tensor) -> Tensor:
+        """Of an attack, from [..., width]."""
+        clean, attacked = self.head(class_tokens).unbind(-1)
         return attacked - clean

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from PIL.Image import Image
@@ -20,6 +20,7 @@ from pixelwall.firewall.standalone import Firewall
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
 from pixelwall.images.load import ImageSource
 from pixelwall.models.adapter import Adapter
+from pixelwall.models.families import Inputs
 from pixelwall.models.loading import load_model
 from pixelwall.models.preprocessing import mean_and_std, squeezed
 from pixelwall.models.runtime import pick_device
@@ -31,6 +32,15 @@ FINDINGS = ("behaviour", "basis", "shift", "flattening", "model")
 """What a `diagnose --json` line adds to a verdict."""
 _WHOLE_PICTURE = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
 _NOISE_DRAWS = 6
+
+
+class Finding(NamedTuple):
+    behaviour: BehaviourName
+    basis: Literal["diagnoser", "twin"]
+    disruption: Disruption
+    """From a diagnoser, the medians of the image's cluster; else measured against the twin."""
+    mended: Tensor
+    """The last block's attention [rows, columns] with the gates on, or on the twin."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,25 +55,22 @@ class Diagnosis:
     block: int
     heads: Tensor
     """Its attention [heads, rows, columns] in `block`, counted from zero."""
-    behaviour: BehaviourName | None = None
-    """None if the image is not flagged, or if nothing could stand in for its clean twin."""
-    basis: Literal["diagnoser", "repaired copy"] | None = None
-    disruption: Disruption | None = None
-    """From a diagnoser, the medians of the image's cluster; else measured against the repaired copy."""
-    mended: Tensor | None = None
-    """`overall` with the gates on, or on the repaired copy."""
+    finding: Finding | None = None
+    """None if the image is not flagged, or if its repaired copy still is."""
 
     def as_dict(self) -> dict[str, Any]:
-        found = vars(self) | dict(self.disruption or ())
+        """The fields of a `diagnose --json` line, less the paths."""
+        found = self.finding._asdict() | dict(self.finding.disruption) if self.finding else {}
+        found["model"] = self.model
         return self.verdict.as_dict() | {name: found.get(name) for name in FINDINGS}
 
     def figure(self) -> Image:
         from pixelwall.diagnosis.figure import attention_figure  # matplotlib is slow to import.
 
-        overall = {"Attention in the last block": self.overall}
-        if self.mended is not None:
-            overall["With the gates on" if self.basis == "diagnoser" else "After repair"] = self.mended
-        title = ": ".join(filter(None, [self.verdict.verdict, self.behaviour]))
+        overall, title = {"Attention in the last block": self.overall}, str(self.verdict.verdict)
+        if found := self.finding:
+            overall["With the gates on" if found.basis == "diagnoser" else "After repair"] = found.mended
+            title += f": {found.behaviour}"
         heads_title = f"Each head of block {self.block + 1}"
         return attention_figure(f"{title}\n{self.model}", self.view, overall, heads_title, self.heads)
 
@@ -73,7 +80,7 @@ class Diagnostician:
 
     With any other, the image's attention is compared with that on its repaired copy.
 
-    >>> Diagnostician(Firewall.load()).diagnose("photo.jpg").behaviour  # doctest: +SKIP
+    >>> Diagnostician(Firewall.load()).diagnose("photo.jpg").finding  # doctest: +SKIP
     """
 
     def __init__(self, firewall: Firewall, *, device: str | torch.device | None = None) -> None:
@@ -106,43 +113,36 @@ class Diagnostician:
         if verdict.allowed:
             return diagnosis
         if self.gates is not None:
-            index = self.gates.diagnoser(seen.summaries[self.block])
-            behaviour, config = self.gates.config.diagnoser.behaviours[int(index)], self.gates.config
-            gated = inspect(
-                self.adapter, inputs, [self.last], self.gates.edit(self.gates.routes(index)), config.blocks
-            )
-            mended = gated.attention[self.last][0].mean(0).cpu()
-            return replace(
-                diagnosis,
-                behaviour=behaviour.name,
-                basis="diagnoser",
-                disruption=behaviour.typical,
-                mended=mended,
-            )
-        if (repaired := self._repairer.mend(picture, verdict, limits=limits).picture) is None:
-            return diagnosis
-        return self._compared(diagnosis, inputs["pixel_values"], seen.attention[self.last], repaired)
+            return replace(diagnosis, finding=self._diagnosed(self.gates, inputs, seen.summaries[self.block]))
+        repaired = self._repairer.mend(picture, verdict, limits=limits).picture
+        return diagnosis if repaired is None else replace(diagnosis, finding=self.compare(picture, repaired))
+
+    @torch.no_grad()
+    def compare(self, picture: Image, twin: Image) -> Finding:
+        """What `picture` does to attention that its clean or repaired `twin` does not.
+
+        The harmless level is what their difference does once each of its values has a random sign.
+        """
+        ours, theirs = self.adapter.inputs([squeezed(picture), squeezed(twin)])["pixel_values"].split(1)
+        signs = torch.randint(2, (_NOISE_DRAWS, *ours.shape[1:]), generator=torch.Generator().manual_seed(0))
+        batch = torch.cat([theirs, ours, theirs + (ours - theirs) * (2 * signs - 1).to(ours)])
+        maps = inspect(self.adapter, {"pixel_values": batch}, [self.last]).attention[self.last]
+        measures = disruptions(maps[1:], maps[:1])
+        measured = summarised(measures[:1])
+        return Finding(
+            name_of(measured, harmless_level(measures[1:])), "twin", measured, maps[0].mean(0).cpu()
+        )
+
+    def _diagnosed(self, gates: Gates, inputs: Inputs, class_token: Tensor) -> Finding:
+        index = gates.diagnoser(class_token)
+        behaviour = gates.config.diagnoser.behaviours[int(index)]
+        gated = inspect(
+            self.adapter, inputs, [self.last], gates.edit(gates.routes(index)), gates.config.blocks
+        )
+        return Finding(
+            behaviour.name, "diagnoser", behaviour.typical, gated.attention[self.last][0].mean(0).cpu()
+        )
 
     @cached_property
     def _repairer(self) -> Repairer:
         return Repairer(self.firewall, device=self.adapter.device)
-
-    def _compared(
-        self, diagnosis: Diagnosis, pixels: Tensor, attention: Tensor, repaired: Image
-    ) -> Diagnosis:
-        """The harmless level is what the removed change does once each of its values has a random sign."""
-        twin = self.adapter.inputs([squeezed(repaired)])["pixel_values"]
-        signs = torch.randint(2, (_NOISE_DRAWS, *twin.shape[1:]), generator=torch.Generator().manual_seed(0))
-        noisy = twin + (pixels - twin) * (2 * signs - 1).to(twin)
-        maps = inspect(self.adapter, {"pixel_values": torch.cat([twin, noisy])}, [self.last]).attention[
-            self.last
-        ]
-        measured = summarised(disruptions(attention, maps[:1]))
-        harmless = harmless_level(disruptions(maps[1:], maps[:1]))
-        return replace(
-            diagnosis,
-            behaviour=name_of(measured, harmless),
-            basis="repaired copy",
-            disruption=measured,
-            mended=maps[0].mean(0).cpu(),
-        )

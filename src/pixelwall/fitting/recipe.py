@@ -116,8 +116,8 @@ def _fit_gating(
     seed = recipe.options.seed
     scorer, gates = gating.fit_parts(adapter, to_fit, attacked, recipe.layers, recipe.attacks, seed, observer)
     firewall = _calibrate(ModelViews.on(adapter, [scorer]), scorer, held_out, recipe, observer)
-    trials = gating.fresh_attacks(adapter, held_out[:_TRIAL_ATTACKS], seed, observer.quiet())
-    caught = Rate.of(not verdict.allowed for verdict in firewall.scan_many(trials))
+    trials = gating.fresh_scores(adapter, scorer, held_out[:_TRIAL_ATTACKS], seed, observer.quiet())
+    caught = Rate.of(score > firewall.detector.record.calibration.threshold for score in trials)
     return Fitted(Detector(firewall.detector.record, [scorer, gates]), caught)
 
 

@@ -65,13 +65,13 @@ def command(
 def _described(diagnosis: Diagnosis) -> str:
     from pixelwall.diagnosis.behaviours import DESCRIPTIONS
 
-    verdict, behaviour, measures = diagnosis.verdict, diagnosis.behaviour, diagnosis.disruption
+    verdict, found = diagnosis.verdict, diagnosis.finding
     if verdict.allowed:
         return f"clean: {verdict.reason}"
-    if behaviour is None or measures is None:
+    if found is None:
         return f"{verdict.reason}; behaviour unknown: its repaired copy is still flagged"
-    source = "typical of its cluster" if diagnosis.basis == "diagnoser" else "against its repaired copy"
+    source = "typical of its cluster" if found.basis == "diagnoser" else "against its repaired copy"
     return (
-        f"{verdict.reason}; {behaviour}: {DESCRIPTIONS[behaviour]} "
-        f"({measures.shift:.0%} moved, entropy {measures.flattening:+.2f}, {source})"
+        f"{verdict.reason}; {found.behaviour}: {DESCRIPTIONS[found.behaviour]} "
+        f"({found.disruption.shift:.0%} moved, entropy {found.disruption.flattening:+.2f}, {source})"
     )

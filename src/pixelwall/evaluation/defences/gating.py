@@ -52,7 +52,7 @@ class ClsDetector(_Gating):
 
         def score(pixels: Tensor) -> Tensor:
             tokens = class_tokens(fit.adapter, {"pixel_values": fit.network.normalise(pixels)}, [block])
-            return scorer.score({scorer.layers[0]: tokens[block][:, None]})
+            return scorer.log_odds(tokens[block])
 
         return Defence(score=score, soft_score=score)
 

@@ -1,5 +1,6 @@
 """What each attack does to a ViT's attention, and how well the class token gives it away."""
 
+import operator
 from typing import Any
 
 import torch
@@ -85,19 +86,16 @@ class Diagnosis(DefenceStudy):
             measures = last_disruptions(seen[name], seen[CLEAN], twins)
             tokens, typical = seen[name].summaries[fit.block], summarised(measures)
             predicted, nearest = diagnoser(tokens).tolist(), diagnoser.nearest_cluster(tokens).tolist()
-            rows.append(
-                {
-                    "Attack": name,
-                    "Diagnoser accuracy": Rate.of(map(int.__eq__, predicted, nearest)),
-                    "Shift": Estimate(typical.shift, percent=False),
-                    "Flattening": Estimate(typical.flattening, percent=False),
-                    "Measured as": name_of(typical, harmless),
-                }
-                | {
-                    f"In cluster {index + 1}": Rate.of(each == index for each in predicted)
-                    for index in range(len(diagnoser.centroids))
-                }
-            )
+            cells: dict[str, Cell] = {
+                "Attack": name,
+                "Diagnoser accuracy": Rate.of(map(operator.eq, predicted, nearest)),
+                "Shift": Estimate(typical.shift, percent=False),
+                "Flattening": Estimate(typical.flattening, percent=False),
+                "Measured as": name_of(typical, harmless),
+            }
+            for index in range(len(diagnoser.centroids)):
+                cells[f"In cluster {index + 1}"] = Rate(predicted.count(index), len(predicted))
+            rows.append(cells)
             facts: dict[str, Any] = {"cluster": predicted, "shift": measures[:, 0].tolist()}
             facts["flattening"] = measures[:, 1].tolist()
             findings.records += [

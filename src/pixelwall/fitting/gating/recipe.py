@@ -8,14 +8,19 @@ from functools import cached_property
 import torch
 from PIL import Image
 from pydantic import Field, NonNegativeInt
-from torchvision.transforms.functional import to_pil_image
 
 from pixelwall.core.errors import UsageError
 from pixelwall.detectors.cls import ClsScorer
 from pixelwall.detectors.diagnoser import Diagnoser
 from pixelwall.detectors.gates import Gates
 from pixelwall.fitting.gating.examples import Examples, ExampleSettings, make_examples
-from pixelwall.fitting.gating.heads import Inspected, fit_detector, fit_diagnoser, inspect_examples
+from pixelwall.fitting.gating.heads import (
+    Inspected,
+    fit_detector,
+    fit_diagnoser,
+    inspect_examples,
+    inspect_levels,
+)
 from pixelwall.fitting.gating.training import GateSettings, GateTrainer, Routing
 from pixelwall.fitting.observer import Observer
 from pixelwall.images.load import ImageSource
@@ -126,14 +131,14 @@ def fit_parts(
     return fit.detector(attacked=observer.pictures(attacked)).cpu(), fit.gates(GateSettings()).cpu()
 
 
-def fresh_attacks(
-    adapter: Adapter, clean: Sequence[ImageSource], seed: int, observer: Observer
-) -> list[Image.Image]:
-    """One attacked crop of each image, of the kinds that are fitted on."""
-    fit = GatingFit(
-        adapter, observer.pictures(clean), GatingSettings(crops=len(clean), clusters=1), seed, observer
-    )
-    return [to_pil_image(levels) for levels in fit.examples.attacked.cpu()]
+def fresh_scores(
+    adapter: Adapter, scorer: ClsScorer, clean: Sequence[ImageSource], seed: int, observer: Observer
+) -> list[float]:
+    """Of one attacked crop an image. They skip the model's preprocessing, whose crop would blunt them."""
+    settings = GatingSettings(crops=len(clean), clusters=1)
+    attacked = GatingFit(adapter, observer.pictures(clean), settings, seed, observer).examples.attacked
+    tokens = inspect_levels(adapter, attacked, [scorer.config.block]).summaries[scorer.config.block]
+    return scorer.log_odds(tokens.cpu()).tolist()
 
 
 def _reduced(picture: Image.Image, side: int) -> Image.Image:
