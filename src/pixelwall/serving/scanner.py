@@ -145,7 +145,8 @@ class Scanner:
 
     def _repaired(self, file: Encoded, verdict: Verdict, budget: int) -> Encoded | None:
         """The repaired file, unless it is still flagged."""
-        picture = self._repairer and self._repairer.mend(file.picture, verdict, limits=self.limits).picture
+        assert self._repairer  # The settings that ask for a repair also load it.
+        picture = self._repairer.mend(file.picture, verdict, limits=self.limits).picture
         if picture is None:
             return None
         repaired = encode(picture, budget)
