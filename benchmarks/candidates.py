@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from benchmarks.scenes import rows_of
 from pixelwall import load_image
@@ -17,7 +18,7 @@ from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.window_net import WindowSettings, token_grid
 from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.sweep import to_pixels
-from pixelwall.fitting.distortions import resaved
+from pixelwall.fitting.distortions import greyscale, resaved
 from pixelwall.images.views import View, whole_view
 from pixelwall.models.runtime import fast_dtype, pick_device
 from pixelwall.stats.calibration import calibrate
@@ -51,9 +52,15 @@ def main() -> None:
         name = "clean" if row.label == "clean" else row.path.parent.name
         groups.setdefault(name, []).append(whole_view(picture, 224))
         if name == "foa":
-            groups.setdefault("foa, JPEG 75", []).append(
-                whole_view(resaved(picture, "JPEG", quality=75), 224)
-            )
+            twin = load_image(row.path.parents[1] / "clean" / row.path.name)
+            harder = {
+                "JPEG 75": resaved(picture, "JPEG", quality=75),
+                "JPEG 50": resaved(picture, "JPEG", quality=50),
+                "greyscale": greyscale(picture),
+                "quarter strength": Image.blend(twin, picture, 0.25),
+            }
+            for change, changed in harder.items():
+                groups.setdefault(f"foa, {change}", []).append(whole_view(changed, 224))
     for folder in sorted(args.candidates.iterdir()):
         scores = scores_of(Detector.load(folder), groups)
         threshold = calibrate(scores["clean"], 0.01).threshold

@@ -61,7 +61,7 @@ def main() -> None:
     for method, eps, steps in ON_CLASSIFIER:
         measure(method, eps, steps, mislead, clean)
 
-    # These are the only pictures with that many pixels of their own.
+    # The large photos are shrunk to each size, and the noisy ones mostly enlarged.
     large = [path for domain in ("large", "noisy") for path in clean_paths(args.data, domain, args.use)]
     for side in (512, 1024):
         photos = load(large[: args.images], args.device, side)

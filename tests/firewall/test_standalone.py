@@ -91,6 +91,16 @@ def test_odd_shapes_are_scanned_and_explained(firewall, size):
     assert heat.shape == (-(-size[1] // 16), -(-size[0] // 16))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_region_lies_inside_a_picture_smaller_than_a_window(firewall, seed):
+    rng = np.random.default_rng(seed)
+    width, height = rng.integers(40, 200, 2).tolist()
+    pixels = np.full((height, width, 3), 128, np.uint8)
+    pixels[-30:, -30:] = rng.integers(0, 256, (30, 30, 3))
+    left, top, right, bottom = firewall.engine.measure([Image.fromarray(pixels)])[0].region
+    assert 0 <= left < right <= width and 0 <= top < bottom <= height
+
+
 def test_a_later_frame_counts(firewall, clean, attacked):
     verdict = firewall.scan(
         encoded(

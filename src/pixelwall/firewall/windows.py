@@ -152,10 +152,9 @@ class WindowViews:
             search = self.settings.searches[index]
             cells = min(span(search, cell), grid)
             row, column = divmod(position, grid - cells + 1)
-            xs = [box.left + edge * cell * across for edge in (column, column + cells)]
-            ys = [box.top + edge * cell * down for edge in (row, row + cells)]
-            region = _clipped([xs[0], ys[0], xs[1], ys[1]], box)
-            yield Measurement(score=score, kind=search.kind, region=region)
+            left, right = _unmirrored(column * cell * across, cells * cell * across, box.left, box.right)
+            top, bottom = _unmirrored(row * cell * down, cells * cell * down, box.top, box.bottom)
+            yield Measurement(score=score, kind=search.kind, region=Box(left, top, right, bottom))
 
     def _votes(self, windows: Sequence[_Window]) -> Tensor:
         views = [window.view for window in windows]
@@ -175,6 +174,15 @@ class WindowViews:
 def _nan_first(measurement: Measurement) -> float:
     """Orders by score, with a failed computation on top so that it cannot be passed over."""
     return math.inf if math.isnan(measurement.score) else measurement.score
+
+
+def _unmirrored(start: float, length: float, low: int, high: int) -> tuple[int, int]:
+    """Where a stretch of a window lies in the picture. Past `high`, the window shows mirror images."""
+    shown = high - low
+    length = min(length, shown)
+    centre = shown - abs((start + length / 2) % (2 * shown) - shown)
+    start = low + min(max(centre - length / 2, 0), shown - length)
+    return math.floor(start + 1e-6), math.ceil(start + length - 1e-6)
 
 
 def _clipped(edges: Sequence[float], limit: Box) -> Box:
