@@ -53,7 +53,8 @@ def load_backbone(
 
 
 def _frozen(backbone: Backbone, sides: Sequence[int]) -> tuple[dict[str, Program], dict[str, Tensor]]:
-    programs, tensors = {}, {}
+    programs: dict[str, Program] = {}
+    tensors: dict[str, Tensor] = {}
     for side in sides:
         programs[str(side)], used = freeze(backbone, torch.zeros(2, 3, side, side), str(side))
         tensors |= used

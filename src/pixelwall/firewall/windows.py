@@ -66,7 +66,7 @@ class WindowViews:
             *rows.config.kinds
         }:
             raise DetectorError("the detector's parts and searches name different kinds of attack")
-        screen.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        screen.to(memory_format=torch.channels_last)
         backbone = load_backbone(detector, settings, device, dtype)
         return cls(WindowNet(backbone, rows, screen, settings), device)
 

@@ -56,7 +56,9 @@ def draw_history(rng: Generator, harshness: float) -> History:
 
     def jpeg(picture: Image.Image) -> Image.Image:
         # Windows are cut after decoding, so the block grid may lie anywhere in them.
-        moved = Image.fromarray(np.pad(picture, ((shift[0], 0), (shift[1], 0), (0, 0)), mode="symmetric"))
+        moved = Image.fromarray(
+            np.pad(np.asarray(picture), ((shift[0], 0), (shift[1], 0), (0, 0)), mode="symmetric")
+        )
         saved = resaved(moved, "JPEG", quality=quality, subsampling=subsampling)
         return saved.crop((shift[1], shift[0], moved.width, moved.height))
 

@@ -51,7 +51,12 @@ def camera_noise(picture: Image.Image, rng: Generator) -> Image.Image:
 
 def sharpened(picture: Image.Image, rng: Generator) -> Image.Image:
     mask = ImageFilter.UnsharpMask(log_uniform(rng, 0.6, 5), int(rng.uniform(80, 350)), int(rng.integers(3)))
-    filters = (mask, ImageFilter.SHARPEN, ImageFilter.EDGE_ENHANCE, ImageFilter.DETAIL)
+    filters: list[ImageFilter.Filter] = [
+        mask,
+        ImageFilter.SHARPEN(),
+        ImageFilter.EDGE_ENHANCE(),
+        ImageFilter.DETAIL(),
+    ]
     return picture.filter(pick(rng, filters, (5, 1, 1, 1)))
 
 

@@ -59,7 +59,7 @@ class Backbone(nn.Module):
         for name, change in changes.items():
             if name not in weights or weights[name].flatten(1).shape != change.shape:
                 raise ModelError(f"the detector changes a weight {name!r} that its model does not have")
-            weights[name] += change.view_as(weights[name])
+            weights[name].add_(change.view_as(weights[name]))
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         hidden = self.model.embeddings(((pixels - self.mean) / self.std).to(self.model.dtype))
@@ -76,7 +76,7 @@ def _block_index(layer: str) -> int:
     return int(match[1])
 
 
-def _load(name: str, revision: str | None, depth: int) -> nn.Module:
+def _load(name: str, revision: str | None, depth: int) -> Any:
     from transformers import Dinov2Model
 
     try:

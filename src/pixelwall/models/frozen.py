@@ -16,7 +16,7 @@ Program = dict[str, Any]
 """`input` is a name, `steps` a list of [name, operator, args, kwargs], and `output` a structure of names."""
 
 _SKIPPED = ("aten._assert_tensor_metadata.default",)
-_PYTHON_OPERATORS = {"getitem": operator.getitem, "mul": operator.mul}
+_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {"getitem": operator.getitem, "mul": operator.mul}
 _ATTENTION = "aten.scaled_dot_product_attention.default"
 
 

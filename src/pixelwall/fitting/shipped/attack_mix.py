@@ -137,7 +137,7 @@ class AttackMix:
         start = torch.randint(256, (count, 3, side, side), generator=generator, device=self.device) / 255
         attack = PGD(
             steps=self._steps(rng, 100, 220),
-            step_size=[log_uniform(rng, 4, 20) / 255 for _ in range(count)],
+            step_size=tuple(log_uniform(rng, 4, 20) / 255 for _ in range(count)),
             update=pick(rng, _UPDATES, (1, 2, 2, 4)),
             decay=0.9,
             random_start=False,

@@ -59,9 +59,9 @@ class Examples:
         for row in range(self.pairs):
             pair = pick(rng, (self._perturbed, self._patched, self._noise), (86, 12, 2))(rng)
             history = draw_history(rng, pair.harshness)
-            pixels[0, row], pixels[1, row] = history(pair.attacked), history(pair.twin)
-            pixels[2, row] = draw_history(rng, 1)(self._hard_clean(rng))
-            cover[row, KINDS.index(pair.kind)] = pair.cover.reduce(_COVER_CELL)
+            hard = draw_history(rng, 1)(self._hard_clean(rng))
+            pixels[:, row] = [np.asarray(each) for each in (history(pair.attacked), history(pair.twin), hard)]
+            cover[row, KINDS.index(pair.kind)] = np.asarray(pair.cover.reduce(_COVER_CELL))
         return Batch(torch.from_numpy(pixels).flatten(0, 1), torch.from_numpy(cover))
 
     def _perturbed(self, rng: Generator) -> Pair:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch.nn.utils import fuse_conv_bn_eval, parametrize
 from pixelwall.detectors.adapter import Adapter, AdapterConfig
 from pixelwall.detectors.from_sae import count_scorer, row_scorer
 from pixelwall.detectors.part import Part
-from pixelwall.detectors.rows import RowScorer
+from pixelwall.detectors.rows import LayerRows, RowScorer
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.detectors.window_net import token_grid
 from pixelwall.fitting.paired import paired_loss
@@ -102,7 +103,7 @@ class Training:
         """Gives each row an output of unit spread, and all of them a weight of nearly nothing."""
         scorer.to(self.device)
         tokens = self._standardised(next(self._batches(range(1))).pixels)
-        for name, layer in zip(scorer.layers, scorer.per_layer, strict=True):
+        for name, layer in zip(scorer.layers, cast(list[LayerRows], scorer.per_layer), strict=True):
             spread = layer.rows(tokens[name]).flatten(0, 1).std(0).clamp_min(1e-6)
             layer.rows.weight /= spread[:, None]
             layer.rows.bias /= spread
@@ -118,7 +119,7 @@ class Training:
 
     def _descend(self, rows: nn.ModuleDict, adapter: Adapter, screen: Screen, checkpoint: Path) -> None:
         recipe = self.recipe
-        models = nn.ModuleList([screen.to(memory_format=torch.channels_last), rows, adapter]).to(self.device)  # type: ignore[call-overload]
+        models = nn.ModuleList([screen.to(memory_format=torch.channels_last), rows, adapter]).to(self.device)
         rates = (recipe.learning_rate, recipe.learning_rate, recipe.adapter_rate)
         groups = [{"params": list(model.parameters())} for model in models]
         optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.05)
@@ -164,13 +165,14 @@ class _FavourDetail(nn.Module):
 
 def _trainable(screen: Screen) -> Screen:
     parametrize.register_parametrization(screen.convolutions[0], "weight", _FavourDetail())
-    layers = [nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels)) for conv in screen.convolutions]
-    screen.convolutions = nn.ModuleList(layers)
+    layers = zip(screen.convolutions, screen.config.channels, strict=True)
+    screen.convolutions = nn.ModuleList(nn.Sequential(conv, nn.BatchNorm2d(width)) for conv, width in layers)
     return screen
 
 
 def _folded(screen: Screen) -> Screen:
     """The plain screen that computes what the trainable one does."""
-    parametrize.remove_parametrizations(screen.eval().convolutions[0][0], "weight")
-    screen.convolutions = nn.ModuleList(fuse_conv_bn_eval(*layer) for layer in screen.convolutions)
+    layers = cast(list[tuple[nn.Conv2d, nn.BatchNorm2d]], screen.eval().convolutions)
+    parametrize.remove_parametrizations(layers[0][0], "weight")
+    screen.convolutions = nn.ModuleList(fuse_conv_bn_eval(*layer) for layer in layers)
     return screen
