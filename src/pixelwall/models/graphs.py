@@ -14,7 +14,7 @@ class Graphed:
     """Calls `function` on a batch, replaying a recording for small ones. Each row must be independent."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], row: Tensor) -> None:
-        """`row` has the shape, type and device of one input. Records now, while no other thread is at work."""
+        """`row` has the shape, type and device of one input. Recording is done here, once."""
         self._function, self._lock, self._device = function, threading.Lock(), row.device
         self._recordings: list[tuple[Tensor, torch.cuda.CUDAGraph, Tensor]] = []
         with torch.inference_mode(), torch.cuda.device(row.device):

@@ -107,7 +107,7 @@ class Training:
             spread = layer.rows(tokens[name]).flatten(0, 1).std(0).clamp_min(1e-6)
             layer.rows.weight /= spread[:, None]
             layer.rows.bias /= spread
-            layer.weights.weight /= scorer.config.rows
+            layer.weights.weight.div_(scorer.config.rows)
         return scorer
 
     def _adapted_tokens(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
