@@ -30,6 +30,7 @@ def test_a_config_extends_another():
     paper = load_config(CONFIGS / "saegis-paper.toml", ["data.coco.test = 7"])
     assert (paper.fpr, paper.data["coco"].fit, paper.data["coco"].test) == (0.02, 800, 7)
     assert paper.attacks["m-attack"].attack().steps == 300
+    assert list(paper.defences["saegis"].preprocessing) == ["size"]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,9 @@ def _parse(text: str, where: str) -> dict[str, Any]:
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    both = [key for key in above if isinstance(above[key], dict) and isinstance(below.get(key), dict)]
+    """Tables merge key by key, except `preprocessing`, whose keys make sense for one model only."""
+    tables = (key for key, value in above.items() if isinstance(value, dict) and key != "preprocessing")
+    both = [key for key in tables if isinstance(below.get(key), dict)]
     return {**below, **above, **{key: _merged(below[key], above[key]) for key in both}}
 
 
