@@ -1,7 +1,6 @@
 """The screen: a small convolutional net on raw pixels, cheap enough to run over a whole large picture.
 
-It picks the windows that the backbone looks at. It also votes on them, since it sees fine detail
-that a ViT's patch embedding drops.
+It picks the windows that the backbone looks at, and has no part in their scores.
 """
 
 import math

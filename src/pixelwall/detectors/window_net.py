@@ -1,4 +1,4 @@
-"""Scoring one square window: the screen and the K-row scorer vote on each token, and regions are pooled."""
+"""Scoring one square window: the K-row scorer votes on each token, and the votes are pooled over regions."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -34,7 +34,6 @@ class WindowSettings(Settings):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     searches: tuple[Search, ...] = Field(min_length=1)
-    screen_share: float = Field(default=0.5, ge=0, le=1)
     bound: PositiveFloat = 10.0
     """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
     max_windows: PositiveInt = 12
@@ -70,11 +69,7 @@ class WindowNet(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
-        rows = self._bounded(token_grid(self.rows(self.backbone(pixels))))
-        if not self.settings.screen_share:
-            return rows
-        screen = functional.interpolate(self.screen_votes(pixels), rows.shape[-2:], mode="bilinear")
-        return torch.lerp(rows, screen, self.settings.screen_share)
+        return self._bounded(token_grid(self.rows(self.backbone(pixels))))
 
     def reconsidered(self, pixels: Tensor, votes: Tensor) -> Tensor:
         """`votes`, with those of doubtful windows replaced by the mean of several looks."""

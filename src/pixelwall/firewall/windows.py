@@ -95,7 +95,7 @@ class WindowViews:
 
     @torch.inference_mode()
     def heat(self, picture: Image) -> Tensor:
-        """The screen's map at full size, and the joint votes wherever those are higher."""
+        """The screen's map at full size, and the backbone's votes wherever those are higher."""
         cell = self.net.screen.cell
         heat = self._smoothed(sweep(self.net, picture, self.device))[0]
         windows = self._windows(picture)

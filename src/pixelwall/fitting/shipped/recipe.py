@@ -40,7 +40,6 @@ class Recipe(Settings):
             Search(kind="patch", side=42, offset=-2),
             Search(kind="noise", side=112, offset=-2),
         ),
-        screen_share=0.0,
     )
     made: int = 40
     """Pictures of each rendered and each treated kind, for tuning and again for calibration."""
