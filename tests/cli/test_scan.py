@@ -144,3 +144,10 @@ def test_a_killed_scan_resumes_from_its_last_commit(firewall, monkeypatch):
     assert "20 clean" in scan(*arguments).stderr
     assert [row["path"] for row in lines(Path("out.jsonl").read_text())] == [f"shard.tar::{n}" for n in names]
     assert len(measured) == 14
+
+
+def test_an_input_named_like_a_heat_map_in_another_case_is_scanned(attacked_examples):
+    Path("A.jpg").write_bytes(picture(0))
+    shutil.copy(attacked_examples[0], "a.png")
+    result = scan(".", "--explain", ".", "--json")
+    assert [line["verdict"] for line in lines(result.stdout)] == ["clean", "adversarial"]

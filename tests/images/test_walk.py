@@ -83,3 +83,15 @@ def test_nothing_is_replaced_among_the_inputs(tmp_path, given):
     saved = out.save("cat.jpg", Image.new("RGB", (2, 2)))
     assert (tmp_path / "photos/cat.png").read_bytes() == PNG
     assert out.wrote(saved) and not out.wrote(tmp_path / "photos/cat.png")
+
+
+def test_only_earlier_results_of_the_same_kind_are_replaced(tmp_path):
+    make(tmp_path, {"cat.png": PNG})
+    saved = [
+        OutputFolder(tmp_path, [], kind).save("cat.jpg", Image.new("RGB", (2, 2)))
+        for kind in ("picture", "heat map", "picture")
+    ]
+    assert [path.stem for path in saved] == ["cat-2", "cat-3", "cat-2"]
+    assert (tmp_path / "cat.png").read_bytes() == PNG
+    with Image.open(saved[0]) as result:
+        assert not result.info

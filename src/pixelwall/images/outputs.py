@@ -7,20 +7,23 @@ from itertools import count
 from pathlib import Path, PurePath
 
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from pixelwall.core.errors import UsageError
-from pixelwall.images.walk import PathArgument, walk
+from pixelwall.images.walk import PathArgument, read_head, walk
 
 _MAX_STEM_BYTES = 200  # File systems allow 255 for a whole name.
+_MARK = b"pxWL"
+"""A private PNG chunk. Decoders ignore it, and its last capital tells editors to drop it."""
 
 
 class OutputFolder:
     """Saves `<stem>.png`, or `<stem>-2.png` and so on when that name is taken.
 
-    Results of an earlier run are replaced, but nothing is in a folder that holds one of the inputs.
+    Only earlier results of the same kind are replaced, and none in a folder that holds one of the inputs.
     """
 
-    def __init__(self, folder: PathArgument, inputs: Iterable[PathArgument]) -> None:
+    def __init__(self, folder: PathArgument, inputs: Iterable[PathArgument], kind: str = "picture") -> None:
         """`inputs` are the files and folders that the command reads."""
         self.folder = Path(folder)
         try:
@@ -28,6 +31,8 @@ class OutputFolder:
         except OSError as error:
             raise UsageError(f"cannot make the folder {str(folder)!r}: {error.strerror}") from error
         self._inputs = list(inputs)
+        self._kind = kind.encode()
+        self._written: set[str] = set()
         self._taken: set[str] = set()  # Case-folded, as some file systems compare them.
         self._last_number: dict[str, int] = {}
 
@@ -36,7 +41,7 @@ class OutputFolder:
         stem = os.fsencode(PurePath(source).stem)[:_MAX_STEM_BYTES].decode(errors="ignore") or "image"
         for number in count(self._last_number.get(stem, 0) + 1):
             path = self.folder / (f"{stem}.png" if number == 1 else f"{stem}-{number}.png")
-            if path.name.casefold() not in self._taken and not (os.path.lexists(path) and self._holds_inputs):
+            if path.name.casefold() not in self._taken and self._may_write(path):
                 break
         self._taken.add(path.name.casefold())
         self._last_number[stem] = number
@@ -46,9 +51,11 @@ class OutputFolder:
         """Write the result of `source`, whole or not at all."""
         path = self.claim(source)
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        (chunks := PngInfo()).add(_MARK, self._kind)
         try:
-            picture.save(partial, "PNG")
+            picture.save(partial, "PNG", pnginfo=chunks)
             partial.replace(path)
+            self._written.add(path.name)
         finally:
             partial.unlink(missing_ok=True)
         return path
@@ -56,8 +63,12 @@ class OutputFolder:
     def wrote(self, path: PathArgument) -> bool:
         """Whether this is one of this run's results, which a search still under way may come across."""
         path = Path(path)
-        taken = path.name.casefold() in self._taken
-        return taken and path.suffix == ".png" and path.parent.resolve() == self.folder.resolve()
+        return path.name in self._written and path.parent.resolve() == self.folder.resolve()
+
+    def _may_write(self, path: Path) -> bool:
+        if not os.path.lexists(path):
+            return True
+        return _MARK + self._kind in (read_head(str(path), 128) or b"") and not self._holds_inputs
 
     @cached_property
     def _holds_inputs(self) -> bool:

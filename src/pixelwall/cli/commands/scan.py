@@ -132,7 +132,7 @@ def _explained(
     from pixelwall.images.outputs import OutputFolder
     from pixelwall.images.scaling import hidden_view
 
-    outputs = OutputFolder(folder, paths)
+    outputs = OutputFolder(folder, paths, "heat map")
     entries = (entry for job in jobs if not outputs.wrote(job.found.path) for entry in entries_of(job))
     for result, source in entries:
         if source is None:
