@@ -109,3 +109,11 @@ def test_what_would_mix_or_destroy_results_is_refused(firewall, data, tmp_path):
         run(firewall, data, out)
     with pytest.raises(UsageError, match="must end in"):
         run(firewall, data, tmp_path / "out.csv")
+
+
+def test_only_the_progress_file_itself_is_left_out(firewall, tmp_path):
+    (tmp_path / "out.jsonl.progress.png").write_bytes(picture(0))
+    outcomes = scan_to_file(
+        [tmp_path], tmp_path / "out.jsonl", lambda jobs: scan_jobs(jobs, firewall), fingerprint="one"
+    )
+    assert outcomes == {"clean": 1}

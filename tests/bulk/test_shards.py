@@ -108,3 +108,9 @@ def test_without_pyarrow_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     (path := tmp_path / "x.parquet").write_bytes(b"PAR1")
     assert "pixelwall[parquet]" in contents(path)[1]
+
+
+def test_a_shard_inside_a_shard_is_an_error(tmp_path):
+    (path := tmp_path / "x.tar").write_bytes(tar([("a", A), ("inner", tar([("b", B)])), ("c.parquet", b"")]))
+    failed = [result.member for result, _ in entries_of(Job(Found(str(path)))) if result.outcome == "error"]
+    assert failed == ["inner", "c.parquet"]

@@ -4,10 +4,14 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Self
 
+from pixelwall.bulk.tables import is_table
 from pixelwall.core.errors import ImageError, ImageTooLargeError
-from pixelwall.images.formats import HEAD_BYTES, is_image
+from pixelwall.images.formats import is_image
 from pixelwall.images.frames import open_regular
 from pixelwall.images.limits import Limits
+
+SHARD_HEAD_BYTES = 512
+"""How much of a file `is_tar` needs."""
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _MAX_HEADER_BYTES = 2**20
@@ -51,7 +55,11 @@ def tar_images(path: str, limits: Limits) -> Iterator[tuple[str, bytes | ImageEr
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # Or it grows with the archive.
             content = None if member.islnk() or member.issym() else archive.extractfile(member)
-            if content is None or not is_image(member.name, head := content.read(HEAD_BYTES)):
+            if content is None:
+                continue
+            if not is_image(member.name, head := content.read(SHARD_HEAD_BYTES)):
+                if is_tar(member.name, head) or is_table(member.name, head):
+                    yield member.name, ImageError("a shard inside a shard is not opened; extract it first")
                 continue
             try:
                 limits.check_bytes(member.size)

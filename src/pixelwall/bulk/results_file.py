@@ -51,7 +51,8 @@ def scan_to_file(
     outcomes: Counter[str] = Counter()
 
     def is_ours(found: Found) -> bool:
-        return progress.name in found.path and Path(found.path).parent.resolve() == out.parent.resolve()
+        named = progress.name in found.path and Path(found.path).name.removesuffix("-wal") == progress.name
+        return named and Path(found.path).parent.resolve() == out.parent.resolve()
 
     def rows(results: Iterable[Result]) -> Iterator[dict[str, Any]]:
         for result in results:

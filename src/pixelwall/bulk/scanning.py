@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pixelwall.bulk.archives import is_tar, tar_images
+from pixelwall.bulk.archives import SHARD_HEAD_BYTES, is_tar, tar_images
 from pixelwall.bulk.tables import is_table, table_images
 from pixelwall.core.errors import ImageError
 from pixelwall.core.verdict import Verdict
@@ -96,7 +96,7 @@ def entries_of(job: Job) -> Iterator[Entry]:
     if job.found.error:
         yield Result(path, verdict=Verdict.failed(job.found.error)), None
         return
-    head = read_head(path, 512)
+    head = read_head(path, SHARD_HEAD_BYTES)
     if head is not None and is_tar(path, head):
         members: Iterator[tuple[str, ImageSource | ImageError]] = tar_images(path, DEFAULT_LIMITS)
     elif head is not None and is_table(path, head):
