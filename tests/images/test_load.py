@@ -199,6 +199,8 @@ BOMBS = {
     "frames": GIF_HEAD + gif_frame(1, 1) * 1001,
     "growing canvas": GIF_HEAD + gif_frame(1, 1) + gif_frame(12_000, 12_000) + gif_frame(1, 1),
     "tiles": tiled_tiff(32_768),
+    "EXIF": b"\xff\xd8" + (b"\xff\xe1\0\x48Exif" + bytes(66)) * 8000 + encode(PIXELS, "JPEG")[2:],
+    "declared frames": png(1, 1, chunk(b"acTL", b"\xff" * 8), chunk(b"IDAT", rows(b"\0"))),
     "scans": encode(PIXELS, "JPEG", progressive=True)[:-2] + b"\xff\xda\0\x08\x01\x01\0\x01\x3f\0" * 600,
 }
 

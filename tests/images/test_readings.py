@@ -177,6 +177,8 @@ TWO_FACED = {
     "frame before the picture": png(
         1, 2, ONE_FRAME, frame_control(2), chunk(b"fdAT", b"\0\0\0\x01" + rows(b"\0", b"\0")), DATA
     ),
+    "animation declared twice": png(1, 2, ONE_FRAME, ONE_FRAME, DATA, frame_control(2)),
+    "animation declared late": png(1, 2, DATA, ONE_FRAME, frame_control(2)),
     "undeclared frame": png(1, 2, ONE_FRAME, frame_control(2), DATA, frame_control(2)),
     "frame inside an extension": gif_with_a_frame_inside_an_extension(),
 }

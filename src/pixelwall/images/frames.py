@@ -136,6 +136,8 @@ def _survey(file: IO[bytes], name: str, limits: Limits) -> tuple[Image.Image, di
     sizes = dict(enumerate(headers.gif_sizes(file, limits))) if name == "GIF" else None
     if name == "PNG":
         headers.check_png(file, limits)
+    elif name == "JPEG":
+        headers.check_jpeg_exif(file)
     image = open_as(name, file, limits)
     shown = image.tell()
     sizes = sizes or _frame_sizes(image, limits)

@@ -7,6 +7,7 @@ decoders another.
 import re
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from io import SEEK_CUR, SEEK_END
 from typing import IO
 
@@ -18,6 +19,8 @@ from pixelwall.images.limits import Limits
 
 MAX_JPEG_SCANS = 500  # Encoders write about ten. However short, each costs a pass over the whole picture.
 _START_OF_SCAN = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
+_EXIF_SEGMENT = re.compile(rb"\xff\xe1(..)Exif\0\0", re.DOTALL)
+_MAX_EXIF_WORK = 2**32  # Segments times their bytes: 256 full ones, where a camera writes one.
 _MAX_PNG_CHUNKS = 2**18  # Enough for 512 MB in libpng's chunks of 8 kB, four times over.
 _TILE_SLACK = 2**24
 
@@ -75,13 +78,16 @@ def check_png(file: IO[bytes], limits: Limits) -> None:
         if position > end:
             raise EOFError
         seen[kind] += 1
-        if kind in (b"IHDR", b"PLTE", b"tRNS") and seen[kind] > 1:
+        if kind in (b"IHDR", b"PLTE", b"tRNS", b"acTL") and seen[kind] > 1:
             raise _ambiguous("PNG", f"it has more than one {kind.decode()} chunk")
         if kind == b"IHDR":
             size = struct.unpack_from(">II", start, 8)
             limits.check_frame(size)
         elif kind == b"acTL":
             (declared_frames,) = struct.unpack_from(">I", start, 8)
+            limits.check_frame(size, frames=declared_frames)
+            if seen[b"IDAT"]:
+                raise _ambiguous("PNG", "its animation is declared after its main picture")
         elif kind == b"fcTL" and seen[kind] > declared_frames:
             raise _ambiguous("PNG", "it has more frames than it declares")
         elif not seen[b"IDAT"] and (
@@ -92,13 +98,27 @@ def check_png(file: IO[bytes], limits: Limits) -> None:
 
 
 def check_jpeg_scans(file: IO[bytes], frames: int) -> None:
-    file.seek(0)
-    scans, tail = 0, b""
-    while chunk := file.read(2**20):
-        scans += len(_START_OF_SCAN.findall(tail + chunk))
-        tail = chunk[-4:]
+    for scans, _ in enumerate(_matches(file, _START_OF_SCAN, 5), 1):
         if scans > MAX_JPEG_SCANS + frames:
             raise ImageTooLargeError(f"too large: a JPEG of over {MAX_JPEG_SCANS} scans")
+
+
+def check_jpeg_exif(file: IO[bytes]) -> None:
+    """Pillow joins the segments one by one, copying all those before each time."""
+    size = 0
+    for segments, found in enumerate(_matches(file, _EXIF_SEGMENT, 10), 1):
+        size += int.from_bytes(found[1])
+        if segments * size > _MAX_EXIF_WORK:
+            raise ImageTooLargeError(f"too large: a JPEG with {segments:,} or more EXIF segments")
+
+
+def _matches(file: IO[bytes], pattern: re.Pattern[bytes], length: int) -> Iterator[re.Match[bytes]]:
+    """Anywhere in the file, for a pattern of this many bytes."""
+    file.seek(0)
+    tail = b""
+    while chunk := file.read(2**20):
+        yield from pattern.finditer(tail + chunk)
+        tail = chunk[1 - length :]
 
 
 def check_tiff_tiles(page: Image.Image) -> None:
