@@ -3,11 +3,12 @@ from typer.testing import CliRunner
 
 from pixelwall import Firewall, UsageError
 from pixelwall.cli.app import build_app
+from pixelwall.detectors.detector import Detector
 from tests.bulk.shards import picture
 
 
 def calibrate(folder, pictures, fpr):
-    (folder / "clean").mkdir()
+    (folder / "clean").mkdir(exist_ok=True)
     for number, data in enumerate(pictures):
         (folder / f"clean/{number}.png").write_bytes(data)
     arguments = ["calibrate", str(folder / "clean"), "--fpr", fpr, "--out", str(folder / "out")]
@@ -36,3 +37,14 @@ def test_too_little_evidence_is_refused_and_nothing_is_saved(tmp_path, pictures,
     with pytest.raises(UsageError, match=message):
         calibrate(tmp_path, pictures, fpr)
     assert not (tmp_path / "out").exists()
+
+
+def test_only_the_same_detector_is_replaced(tmp_path):
+    for fpr in ("0.5", "0.6"):
+        assert calibrate(tmp_path, [picture(0)], fpr).exit_code == 0
+    fitted = Detector.load()
+    next(fitted.parts[0].parameters()).zero_()
+    fitted.save(tmp_path / "out")
+    with pytest.raises(UsageError, match="holds another detector"):
+        calibrate(tmp_path, [picture(0)], "0.5")
+    assert Detector.load(tmp_path / "out").fingerprint == fitted.fingerprint

@@ -55,6 +55,7 @@ def test_the_fingerprint_follows_the_threshold_and_the_weights():
         (lambda index: index["calibration"].update(threshold=float("nan")), "threshold"),
         (lambda index: index["parts"][0].update(type="os"), "unknown type 'os'"),
         (lambda index: index["parts"][0]["config"].update(rows=7), "do not fit"),
+        (lambda index: index["parts"][1]["config"].update(strides=[2]), "do not fit"),
         (lambda index: index["preprocessing"].update(searches=[]), "searches"),
         (lambda index: index["preprocessing"]["searches"][0].update(kind="other"), "different kinds"),
     ],
@@ -73,8 +74,9 @@ def test_damaged_files_are_refused(folder, tmp_path):
     (folder / "detector.json").write_text('{"format": "pixel')
     with pytest.raises(DetectorError, match="corrupt"):
         Detector.load(folder)
-    with pytest.raises(DetectorError, match="not a detector folder"):
-        Detector.load(tmp_path / "absent")
+    for path, why in [(tmp_path / "absent", "does not exist"), (weights, "is a file"), (tmp_path, "has no")]:
+        with pytest.raises(DetectorError, match=f"not a detector folder: it {why}"):
+            Detector.load(path)
 
 
 def test_a_write_killed_between_its_two_files_leaves_the_old_detector(folder, monkeypatch):

@@ -47,7 +47,7 @@ class Detector:
             nn.ModuleList(parts).eval().requires_grad_(False).load_state_dict(tensors)
         except ValidationError as error:
             raise DetectorError(f"{folder} is corrupt: {describe_invalid(error)}") from error
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise DetectorError(f"{folder} is corrupt: its weights do not fit its parts") from error
         if not parts or not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise DetectorError(f"{folder} is corrupt: it has no parts, or weights that are not finite")

@@ -42,7 +42,10 @@ def write_bundle(folder: Path, content: dict[str, Any], tensors: dict[str, Tenso
 
 def read_bundle(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not (folder / INDEX).is_file():
-        raise DetectorError(f"{folder} is not a detector folder: it has no {INDEX}")
+        why = "it is a file" if folder.is_file() else f"it has no {INDEX}"
+        raise DetectorError(
+            f"{folder} is not a detector folder: {why if folder.exists() else 'it does not exist'}"
+        )
     try:
         content = json.loads((folder / INDEX).read_bytes())
     except (ValueError, RecursionError) as error:
