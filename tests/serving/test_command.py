@@ -11,6 +11,7 @@ import openai
 import pytest
 from huggingface_hub import snapshot_download
 
+from pixelwall import UsageError
 from pixelwall.serving.config import ServerConfig
 from pixelwall.serving.server import bind
 from tests.serving.servers import HeldStream, free_port, http, running, wait_until
@@ -48,6 +49,12 @@ def test_a_busy_port_is_named():
         result = subprocess.run([*SERVE, "--port", port], capture_output=True, text=True, timeout=120)
     assert result.returncode == 2
     assert f"cannot listen on 127.0.0.1:{port}" in result.stderr
+
+
+@pytest.mark.parametrize("port", ["port", "80000", "0"])
+def test_an_upstream_with_an_impossible_port_is_refused(port):
+    with pytest.raises(UsageError, match="upstream"):
+        ServerConfig.from_env(upstream=f"http://127.0.0.1:{port}")
 
 
 def test_every_setting_is_documented():

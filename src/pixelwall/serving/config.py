@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator
 
@@ -105,7 +106,7 @@ class ServerConfig(Config):
     def _root(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", url):
+        if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", url) or urlsplit(url).port == 0:
             raise ValueError("expected a URL such as http://127.0.0.1:8000, with no password or query")
         # People paste their client's base_url, and every route already brings its own /v1.
         return url.rstrip("/").removesuffix("/v1")
