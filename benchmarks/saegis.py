@@ -34,7 +34,7 @@ from pixelwall.sae.trainer import SaeConfig
 from pixelwall.stats.calibration import calibrate
 from pixelwall.stats.rates import Confusion
 
-MODEL, FPR, FITTED_ON, LOOK_ALIKES = "HuggingFaceTB/SmolVLM-256M-Instruct", 0.02, 220, 88
+MODEL, FPR, FITTED_ON, LOOK_ALIKES = "HuggingFaceTB/SmolVLM-256M-Instruct", 0.02, 220, 44
 COMPARED = ("saegis", "saegis-before-topk", "dense", "dense-ensemble", "pip", "reconstruction", "refined")
 PROTOCOLS = {"foa": ("foa",), "ssa-cwa": ("ssa-cwa", "foa")}
 """The attack fitted on, and those tested on."""

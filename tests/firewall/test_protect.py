@@ -203,3 +203,11 @@ def test_what_cannot_be_scored_is_refused():
             adapter.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
         with pytest.raises(DetectorError, match="not a number"):
             adapter.model(**inputs | {"pixel_values": inputs["pixel_values"] * torch.nan})
+
+
+def test_images_passed_under_another_name_are_still_scored():
+    adapter = tiny("vit")
+    model = copy.deepcopy(adapter.model)
+    model.forward = lambda *images: model.vit(*images)
+    with protect(model, detector_for("vit")), pytest.raises(AdversarialImageError):
+        model(adapter.inputs([noisy(0)])["pixel_values"])

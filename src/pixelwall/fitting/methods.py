@@ -33,9 +33,7 @@ class Method:
 
 
 def paper_layers(adapter: Adapter) -> tuple[str, ...]:
-    """The paper's MLP outputs of blocks 0 and 10 of 32, scaled to this tower's depth, and the projector."""
-    middle = round(adapter.family.depth("vision") * 10 / 32)
-    return tuple(dict.fromkeys(("vision.0.mlp", f"vision.{middle}.mlp", *last_layer(adapter))))
+    return tuple(dict.fromkeys((*early_layers(adapter), *last_layer(adapter))))
 
 
 def last_layer(adapter: Adapter) -> tuple[str, ...]:
@@ -45,7 +43,9 @@ def last_layer(adapter: Adapter) -> tuple[str, ...]:
 
 
 def early_layers(adapter: Adapter) -> tuple[str, ...]:
-    return tuple(layer for layer in ("vision.0", "vision.2") if layer in adapter.layers)
+    """The paper's MLP outputs of blocks 0 and 10 of 32, scaled to this tower's depth."""
+    middle = round(adapter.family.depth("vision") * 10 / 32)
+    return tuple(dict.fromkeys(("vision.0.mlp", f"vision.{middle}.mlp")))
 
 
 METHODS: dict[str, Method] = {

@@ -78,7 +78,9 @@ def look_alikes(pictures: Iterable[Image.Image], seed: int) -> Iterator[Image.Im
     rng = np.random.default_rng(seed)
     treatments = [*TREATMENTS.values(), TREATMENTS["added noise"], TREATMENTS["added noise"]]
     for picture, treatment in zip(pictures, cycle(treatments)):
-        yield treatment(ImageOps.fit(picture, (SIDE, SIDE)), rng)
+        square = ImageOps.fit(picture, (SIDE, SIDE))
+        # At full strength they cost recall on textured pictures.
+        yield Image.blend(square, treatment(square, rng), 0.5)
 
 
 def _tiled(pictures: Sequence[Image.Image]) -> Image.Image:

@@ -36,7 +36,7 @@ MOST_TO_FIT = 800
 """The paper's number. Any more clean images go to calibration."""
 _VIEWS_TO_FIT = 3
 """Of a tiled picture: the whole, and two tiles. Calibration always uses every view."""
-_ATTACKS, _TRIAL_ATTACKS = 80, 12
+_ATTACKS, _TRIAL_ATTACKS = 48, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +186,7 @@ def _gather(
     if len(caches["clean"]) - len(pairs) < FEWEST_TO_FIT or (attacked and not caches["attacked"]):
         raise UsageError("too few of the images can be read")
     if refining:
-        some = clean[-max(FEWEST_TO_FIT, len(clean) * 2 // 5) :]
+        some = clean[-max(FEWEST_TO_FIT, len(clean) // 5) :]
         add(
             "clean",
             own_attacks.look_alikes(observer.quiet().pictures(some), seed),

@@ -19,9 +19,9 @@ from pixelwall.sae.trainer import shuffled_batches
 FEATURES = 64
 """Few enough to add under 1% to a small VLM's time to first token."""
 _POOL_TOKENS = 256
-_SAE_STEPS = 150
+_SAE_STEPS = 60
 """The rows are only a start, so their SAE needs less training."""
-_STEPS = 1000
+_STEPS = 400
 _VIEWS = 16
 """Of each class, in a step."""
 _SIDE = 8

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,18 +94,23 @@ def _wrap(model: Any, method: Callable[..., Any], name: str, handlers: list[Hand
     def entry(*args: Any, **kwargs: Any) -> Any:
         if id(model) in _entered.models:
             return method(*args, **kwargs)
-        positional = list(inspect.signature(method).parameters)[: len(args)] if args else []
-        given = dict(zip(positional, args, strict=True)) | kwargs
+        parameters = inspect.signature(method).parameters.values() if args else ()
+        positional = [one.name for one in parameters if one.kind < one.VAR_POSITIONAL][: len(args)]
+        given = dict(zip(positional, args, strict=False)) | kwargs
         usual = {key: _USUAL_NAMES.get(key, key) for key in given}
 
         def run(waiting: Sequence[Handler], inputs: Inputs) -> Any:
             if waiting:
                 return waiting[0](Call(inputs, name == "generate", functools.partial(run, waiting[1:])))
             return method(
-                *(inputs[usual[key]] for key in positional), **{key: inputs[usual[key]] for key in kwargs}
+                *(inputs[usual[key]] for key in positional),
+                *args[len(positional) :],
+                **{key: inputs[usual[key]] for key in kwargs},
             )
 
-        with unintercepted(model):
-            return run(list(dict.fromkeys(handlers)), {usual[key]: value for key, value in given.items()})
+        inputs = {usual[key]: value for key, value in given.items()}
+        # Images under another name, as a subclass may take them, are caught when they reach the tower.
+        with nullcontext() if inputs.get("pixel_values") is None else unintercepted(model):
+            return run(list(dict.fromkeys(handlers)), inputs)
 
     return entry

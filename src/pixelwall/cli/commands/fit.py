@@ -45,7 +45,7 @@ def command(
     ] = False,
     surrogate: Annotated[list[str] | None, typer.Option(help="An encoder to make the attacks on.")] = None,
     attacks: Annotated[
-        int | None, typer.Option(min=1, help="How many pictures to attack: 80, or more for attention-gating.")
+        int | None, typer.Option(min=1, help="How many pictures to attack: 48, or more for attention-gating.")
     ] = None,
     device: shared.Device = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
