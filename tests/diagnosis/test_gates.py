@@ -9,6 +9,7 @@ from pixelwall.detectors.gates import Gates, GatesConfig
 from pixelwall.diagnosis.behaviours import disruptions, name_of, summarised
 from pixelwall.models.loading import load_model
 from pixelwall.models.vit import class_tokens, inspect, network_of
+from pixelwall.repair.shift import Shift
 from tests.models.tiny import ENCODERS, folder_of, noisy, smooth, tiny
 
 HARMLESS = Disruption(shift=0.05, flattening=0.05)
@@ -119,6 +120,13 @@ def test_what_cannot_be_gated_is_refused():
         inspect(hidden, inputs, [1])
     with pytest.raises(ModelError, match="is a VLM"):
         network_of(tiny("llava"))
+
+
+@pytest.mark.parametrize("size", [(40, 56), (1, 3)])
+def test_shift_moves_a_picture_by_half_a_patch_and_keeps_its_size(size):
+    pixels = torch.zeros(1, 3, *size)
+    pixels[..., 16:24, 24:32] = 1
+    torch.testing.assert_close(Shift()(pixels), pixels.roll((8, 8), (2, 3)), atol=0.05, rtol=0)
 
 
 def test_planted_behaviours_get_their_names():

@@ -29,6 +29,7 @@ KINDS = {
     "cls-detector": "pixelwall.evaluation.defences.gating:ClsDetector",
     "gates": "pixelwall.evaluation.defences.gating:Gates",
     "fine-tuned": "pixelwall.evaluation.defences.gating:FineTuned",
+    "shift": "pixelwall.evaluation.defences.gating:Shift",
     "uniguard": "pixelwall.evaluation.defences.vlm_guards:UniGuard",
     "projector-training": "pixelwall.evaluation.defences.vlm_guards:ProjectorTraining",
     "cider": "pixelwall.evaluation.defences.vlm_guards:Cider",

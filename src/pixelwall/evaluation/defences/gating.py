@@ -1,12 +1,12 @@
-"""Attention gating's detector and gates, and its baseline. Those with equal `fit` share their attacks."""
+"""Attention gating's detector and gates, and its baselines. Those with equal `fit` share their attacks."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from pixelwall.core.errors import UsageError
@@ -19,6 +19,7 @@ from pixelwall.models.adapter import Adapter
 from pixelwall.models.calls import Call, intercept, release
 from pixelwall.models.loading import family_of
 from pixelwall.models.vit import class_tokens
+from pixelwall.repair import shift
 
 
 def shared_fit(lab: Lab, model: str, data: str, settings: GatingSettings) -> GatingFit:
@@ -77,6 +78,15 @@ class FineTuned(_Gating):
             (fit, self), lambda: fine_tuned(fit.network, fit.examples, self.epochs, fit.observer)
         )
         return Defence(install=partial(_with_weights, tuned))
+
+
+class Shift(DefenceSpec):
+    learns: ClassVar[bool] = False
+    offset: NonNegativeInt = shift.Shift.offset
+    quality: int = Field(default=shift.Shift.quality, ge=1, le=100)
+
+    def build(self, source: Source) -> Defence:
+        return Defence(purify=shift.Shift(self.offset, self.quality))
 
 
 @contextmanager
