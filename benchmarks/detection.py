@@ -8,9 +8,8 @@ twins, so each detection rate stands beside the false alarms for the same file h
 
 import argparse
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import tee
 from pathlib import Path
 
 import numpy as np
@@ -107,8 +106,15 @@ PARTS = {part.__name__: part for part in (attacks, clean, screenshots, large, pa
 
 def report(firewall: Firewall, cases: Iterable[Case], scores: list[object]) -> None:
     flags: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-    names, images = tee(cases)
-    for (row, column, _), verdict in zip(names, firewall.scan_many(case[2] for case in images), strict=True):
+    names: deque[tuple[str, str]] = deque()
+
+    def images() -> Iterator[ImageSource]:
+        for row, column, image in cases:
+            names.append((row, column))
+            yield image
+
+    for verdict in firewall.scan_many(images()):
+        row, column = names.popleft()
         if verdict.verdict == "error":
             raise SystemExit(f"{row}: {verdict.reason}")
         flags[row][column].append(not verdict.allowed)
