@@ -3,6 +3,7 @@
 import pkgutil
 import sys
 import traceback
+import warnings
 from importlib import import_module
 
 import typer
@@ -23,6 +24,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # A damaged file can cause thousands, none of which names it; its verdict gives the cause.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
         build_app()()
     except (PixelwallError, OSError) as error:
