@@ -22,7 +22,7 @@ PHOTO = Image.fromarray(data.chelsea())
 CLEAN = pil_to_tensor(PHOTO.resize((224, 224)))[None] / 255
 SIGNS = torch.randn(CLEAN.shape, generator=torch.Generator().manual_seed(0)).sign()
 NOISY = (CLEAN + 16 / 255 * SIGNS).clamp(0, 1)
-QUICK = ["purifier", "blur", "jpeg", "eigenshield"]
+QUICK = ["dithered", "purifier", "blur", "jpeg", "eigenshield"]
 
 
 @pytest.mark.parametrize("name", QUICK)

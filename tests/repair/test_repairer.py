@@ -5,13 +5,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 from typer.testing import CliRunner
 
 from pixelwall import UsageError, Verdict, load_image
 from pixelwall.attacks.scaling import hide_by_scaling
 from pixelwall.cli.app import build_app
 from pixelwall.firewall.repairer import Repairer
+from pixelwall.models.surrogates import load_surrogate
 from tests.repair.test_protect_actions import Untouched
 
 
@@ -24,12 +27,16 @@ def cli(*arguments):
 
 
 def test_attacks_are_repaired_towards_the_real_picture(firewall, clean_examples, attacked_examples):
-    repairer = Repairer(firewall)
+    repairer, encoder = Repairer(firewall), load_surrogate("facebook/dinov2-small", device="cpu")
+    gains = []
     for clean, attacked in zip(map(load_image, clean_examples), attacked_examples, strict=True):
         result = repairer.repair(attacked)
         assert (result.outcome, result.before.verdict) == ("repaired", "adversarial")
         assert firewall.scan(result.picture) == result.after
-        assert distance(result.picture, clean) < 0.75 * distance(load_image(attacked), clean)
+        pictures = map(pil_to_tensor, (clean, load_image(attacked), result.picture))
+        real, before, after = encoder(torch.stack([*pictures]) / 255).pooled
+        gains.append(torch.cosine_similarity(after, real, 0) - torch.cosine_similarity(before, real, 0))
+    assert min(gains) > 0 and sum(gains) / len(gains) > 0.25
 
 
 def test_a_clean_image_is_altered_only_by_purification(firewall, clean_examples):
@@ -48,7 +55,7 @@ def test_what_is_still_flagged_or_was_never_scanned_is_blocked(firewall, clean_e
 def test_pixels_away_from_an_attacked_inset_are_kept(firewall, clean_examples, attacked_examples):
     page, box = load_image(clean_examples[2]).resize((720, 480)), (460, 30, 684, 254)
     page.paste(load_image(attacked_examples[0]), box)
-    result, real = Repairer(firewall).repair(page).picture, load_image(clean_examples[0])
+    result, real = Repairer(firewall, "purifier").repair(page).picture, load_image(clean_examples[0])
     assert distance(result.crop(box), real) < 0.75 * distance(page.crop(box), real)
     assert distance(result.crop((0, 0, 340, 480)), page.crop((0, 0, 340, 480))) == 0
 

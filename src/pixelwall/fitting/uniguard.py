@@ -93,10 +93,10 @@ def _whole_words(tokenizer: Any) -> dict[int, str]:
     words = {
         token: text.strip() for token, text in enumerate(texts) if text.isascii() and text.strip().isalpha()
     }
-    again = tokenizer([f" {word}" for word in words.values()], add_special_tokens=False).input_ids
-    return {
-        token: word for (token, word), ids in zip(words.items(), again, strict=True) if ids[-1:] == [token]
-    }
+    lead, *again = tokenizer(
+        ["a", *(f"a {word}" for word in words.values())], add_special_tokens=False
+    ).input_ids
+    return {token: words[token] for token, ids in zip(words, again, strict=True) if ids == [*lead, token]}
 
 
 class _EmbeddingSlope:

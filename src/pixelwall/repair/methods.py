@@ -11,17 +11,21 @@ from pixelwall.detectors.eigenshield import EigenShield, Samples
 from pixelwall.models.diffusion import Denoiser
 from pixelwall.repair.base import ModelRepair, PixelRepair
 from pixelwall.repair.diffpure import DiffPure
+from pixelwall.repair.dither import Dithered
 from pixelwall.repair.eigenshield import PatchShield, TokenShield
 from pixelwall.repair.filters import Blur, Jpeg
 from pixelwall.repair.purifier import Purifier
+from pixelwall.repair.shift import Shift
 
-DEFAULT = "purifier"
+DEFAULT = "dithered"
 TOKEN_SHIELD = "eigenshield-tokens"
 
 PIXEL_REPAIRS: dict[str, Callable[[Detector | None, torch.device | str], PixelRepair]] = {
+    "dithered": lambda detector, device: Dithered(Purifier.load(device=device)),
     "purifier": lambda detector, device: Purifier.load(device=device),
     "blur": lambda detector, device: Blur(),
     "jpeg": lambda detector, device: Jpeg(),
+    "shift": lambda detector, device: Shift(),
     "eigenshield": lambda detector, device: PatchShield(_shield(detector, "patches")),
     "diffpure": lambda detector, device: DiffPure(Denoiser(device=device)),
 }
@@ -35,7 +39,7 @@ def load_repair(
     `detector` may hold the repair's fitted settings.
     """
     if name is not None and name.endswith(".safetensors"):
-        return Purifier.load(name, device)
+        return Dithered(Purifier.load(name, device))
     if name is not None and name not in PIXEL_REPAIRS:
         if name == TOKEN_SHIELD or (detector and model_repair(name, detector, device)):
             raise UsageError(

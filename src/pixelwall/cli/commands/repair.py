@@ -18,7 +18,8 @@ def command(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
     out: Annotated[Path, typer.Option(help="The folder for <stem>.png. No input is ever overwritten.")],
     method: Annotated[
-        str | None, typer.Option(help="purifier (the default), blur, jpeg, eigenshield or diffpure.")
+        str | None,
+        typer.Option(help="dithered (the default), purifier, blur, jpeg, shift, eigenshield or diffpure."),
     ] = None,
     detector: Annotated[
         Path | None, typer.Option(help="A detector folder, instead of the shipped one.")

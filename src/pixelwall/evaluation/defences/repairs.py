@@ -15,6 +15,7 @@ from pixelwall.firewall.standalone import Firewall
 from pixelwall.models.diffusion import DEFAULT_MODEL, Denoiser
 from pixelwall.repair import diffpure, filters, purifier
 from pixelwall.repair.base import PixelRepair
+from pixelwall.repair.dither import Dithered
 
 
 def on_every_image(repair: PixelRepair) -> Defence:
@@ -29,9 +30,12 @@ class Purifier(DefenceSpec):
     learns: ClassVar[bool] = False
     path: str | None = None
     """A file of weights. By default, the shipped ones."""
+    dither: bool = False
+    """Run it under noise, as the default repair does."""
 
     def build(self, source: Source) -> Defence:
-        return on_every_image(purifier.Purifier.load(self.path or purifier.SHIPPED, source.device))
+        net = purifier.Purifier.load(self.path or purifier.SHIPPED, source.device)
+        return on_every_image(Dithered(net) if self.dither else net)
 
 
 class Blur(DefenceSpec):

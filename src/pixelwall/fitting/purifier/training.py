@@ -33,11 +33,13 @@ class Stage(Settings):
 
 
 class Recipe(Settings):
+    """The shipped weights had these steps. The loss was still falling at their end."""
+
     seed: int = 0
     warm_up: Stage = Stage(steps=4000, batch=8, side=64, learning_rate=3e-3)
     """Small enough for a CPU."""
-    pixels: Stage = Stage(steps=1500, batch=96, learning_rate=3e-3)
-    features: Stage = Stage(steps=2500, batch=40, side=112, learning_rate=1.5e-3, feature_weight=3)
+    pixels: Stage = Stage(steps=260, batch=96, learning_rate=3e-3)
+    features: Stage = Stage(steps=464, batch=40, side=112, learning_rate=1.5e-3, feature_weight=3)
     encoders: dict[str, tuple[PositiveInt, PositiveFloat]] = {  # noqa: RUF012
         "HuggingFaceTB/SmolVLM-256M-Instruct": (256, 0.7),
         "facebook/dinov2-small": (140, 0.3),
