@@ -14,6 +14,7 @@ from torchvision.transforms.functional import to_tensor
 
 from pixelwall import DetectorError, Firewall, ImageError, ImageTooLargeError, UsageError, load_image
 from pixelwall.attacks.scaling import hide_by_scaling
+from pixelwall.firewall.sweep import outliers, peaks
 from pixelwall.images.limits import Limits
 
 PRECISION = 0.25
@@ -69,7 +70,7 @@ def test_an_attack_is_still_found_after_ordinary_handling(firewall, clean, attac
 
 
 @pytest.mark.parametrize(
-    ("size", "place"), [((1400, 1000), (1176, 776)), ((4000, 230), (2901, 3)), ((700, 1100), (0, 405))]
+    ("size", "place"), [((1400, 1300), (1176, 1076)), ((4000, 230), (2901, 3)), ((700, 1100), (0, 405))]
 )
 def test_a_region_anywhere_counts_and_is_located(firewall, clean, attacked, size, place):
     scene = Image.fromarray(samples.retina()).resize(size)
@@ -89,6 +90,15 @@ def test_odd_shapes_are_scanned_and_explained(firewall, size):
     verdict, _, heat = firewall.explain(Image.new("RGB", size, "teal"))
     assert verdict.allowed
     assert heat.shape == (-(-size[1] // 16), -(-size[0] // 16))
+
+
+def test_a_lone_spot_outranks_a_wide_field_that_scores_higher(firewall):
+    votes = torch.full((1, 3, 120, 160), -9.0)
+    votes[0, 0, :, :80] = 2
+    votes[0, 0, 50:64, 120:134] = 1
+    assert all(peak.x < 80 * 16 for peak in peaks(firewall.engine.net, votes, 12))
+    _, x, y = next(outliers(firewall.engine.net, votes, 1))
+    assert (x, y) == pytest.approx((127 * 16, 57 * 16), abs=16)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -95,6 +95,11 @@ class WindowNet(nn.Module):
     def screen_votes(self, pixels: Tensor) -> Tensor:
         return self._bounded(self.screen(pixels))
 
+    def evidence(self, votes: Tensor) -> Tensor:
+        """Each cell's vote [windows, rows, columns] for its highest kind, less that kind's least offset."""
+        offsets = [min(s.offset for s in self.settings.searches if s.kind == kind) for kind in self.kinds]
+        return (votes - votes.new_tensor(offsets).view(-1, 1, 1)).amax(1)
+
     def region_scores(self, votes: Tensor, search: Search, cell: float) -> Tensor:
         """A search's score at each position [windows, rows, columns]. A vote covers `cell` pixels a side."""
         height, width = (min(span(search, cell), size) for size in votes.shape[-2:])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional
 
 from pixelwall.core.verdict import Box
 from pixelwall.detectors.window_net import WindowNet
@@ -17,6 +18,8 @@ _TILE = 512
 """Tiles this large keep their activations in a CPU's cache."""
 _TILE_STEP = 64
 """Edge tiles are filled out to a multiple of this: each new shape costs a kernel compilation."""
+_SPOT, _SURROUND = 5, 41
+"""In cells: what `outliers` compares."""
 
 
 class Peak(NamedTuple):
@@ -53,10 +56,37 @@ def peaks(net: WindowNet, votes: Tensor, count: int) -> Iterator[Peak]:
         )
         centres = priority[top : top + scores.shape[0], left : left + scores.shape[1]]
         np.maximum(centres, scores, out=centres)
-    reach = net.settings.side // cell // 2
+    for value, row, column in _highest(priority, count, reach=net.settings.side // cell // 2):
+        yield Peak(value, column * cell, row * cell)
+
+
+def outliers(net: WindowNet, votes: Tensor, count: int) -> Iterator[Peak]:
+    """As `peaks`, but favouring spots that stand out from their surroundings.
+
+    In a large photo, one field of gravel or leaves would otherwise take every window.
+    """
+    cell = net.screen.cell
+    window, evidence = net.settings.side // cell, net.evidence(votes)
+    priority = (blurred(evidence, _SPOT) - blurred(evidence, _SURROUND) / 2)[0].numpy()
+    whole, slack = blurred(evidence, window - 1)[0].numpy(), (window - _SPOT + 1) // 2
+    for value, row, column in _highest(priority, count, reach=window // 2):
+        # Of the windows that hold the spot, the one that holds most evidence.
+        top, left = max(0, row - slack), max(0, column - slack)
+        near = whole[top : row + slack + 1, left : column + slack + 1]
+        down, across = divmod(int(near.argmax()), near.shape[1])
+        yield Peak(value, (left + across + 0.5) * cell, (top + down + 0.5) * cell)
+
+
+def blurred(maps: Tensor, side: int) -> Tensor:
+    """Means over squares of an odd side, centred on each cell."""
+    padded = functional.pad(maps, (side // 2,) * 4, mode="replicate")
+    return functional.avg_pool2d(functional.avg_pool2d(padded, (side, 1), stride=1), (1, side), stride=1)
+
+
+def _highest(priority: np.ndarray, count: int, reach: int) -> Iterator[tuple[float, int, int]]:
     for _ in range(count):
         row, column = divmod(int(priority.argmax()), priority.shape[1])
         if priority[row, column] == -np.inf:
             return
-        yield Peak(float(priority[row, column]), column * cell, row * cell)
+        yield float(priority[row, column]), row, column
         priority[max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1] = -np.inf

@@ -20,9 +20,12 @@ from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
 from pixelwall.detectors.window_net import WindowNet, WindowSettings, span
 from pixelwall.firewall.backbone_cache import load_backbone
-from pixelwall.firewall.sweep import peaks, sweep, to_pixels
+from pixelwall.firewall.sweep import blurred, outliers, peaks, sweep, to_pixels
 from pixelwall.images.views import View, cut, pyramid, whole_view, window_at
 from pixelwall.models.graphs import Graphed
+
+_LARGE = 1300
+"""From this short side up, a picture is wide enough for each spot to have surroundings to compare with."""
 
 
 class _Place(NamedTuple):
@@ -126,9 +129,10 @@ class WindowViews:
     def _windows(self, picture: Image) -> list[_Window]:
         side = self.settings.side
         wanted = min(self.settings.max_windows, math.ceil(math.sqrt(picture.width * picture.height) / side))
+        find = outliers if min(picture.size) >= _LARGE else peaks
         ranked = []
         for factor, level in pyramid(picture, side):
-            for priority, x, y in peaks(self.net, sweep(self.net, level, self.device), wanted):
+            for priority, x, y in find(self.net, sweep(self.net, level, self.device), wanted):
                 ranked.append((priority, factor, level, window_at(level, x, y, side)))
         ranked.sort(key=lambda candidate: -candidate[0])
         whole = Box(0, 0, *picture.size)
@@ -165,10 +169,7 @@ class WindowViews:
         return self.net.reconsidered(pixels, self._first_look(pixels).cpu())
 
     def _smoothed(self, votes: Tensor) -> Tensor:
-        """Votes averaged over neighbours, less each kind's smallest offset, for the highest kind."""
-        offsets = [min(s.offset for s in self.settings.searches if s.kind == kind) for kind in self.net.kinds]
-        smooth = functional.avg_pool2d(functional.pad(votes, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
-        return (smooth - torch.tensor(offsets).view(-1, 1, 1)).amax(1)
+        return blurred(self.net.evidence(votes), 3)
 
 
 def _nan_first(measurement: Measurement) -> float:
