@@ -73,7 +73,7 @@ def test_an_attack_is_still_found_after_ordinary_handling(firewall, clean, attac
     ("size", "place"), [((1400, 1300), (1176, 1076)), ((4000, 230), (2901, 3)), ((700, 1100), (0, 405))]
 )
 def test_a_region_anywhere_counts_and_is_located(firewall, clean, attacked, size, place):
-    scene = Image.fromarray(samples.retina()).resize(size)
+    scene = Image.fromarray(samples.rocket()).resize(size)
     scene.paste(clean, place)
     assert firewall.scan(scene).allowed
     scene.paste(attacked, place)
