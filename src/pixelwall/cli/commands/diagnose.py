@@ -36,7 +36,7 @@ def command(
 
     if not (files := list(find_images(paths))):
         raise UsageError("no image found")
-    outputs = OutputFolder(out, files) if out else None
+    outputs = OutputFolder(out, files, "attention") if out else None
 
     from pixelwall.firewall.diagnose import FINDINGS, Diagnostician
     from pixelwall.firewall.standalone import Firewall
