@@ -36,7 +36,8 @@ def test_attacks_are_repaired_towards_the_real_picture(firewall, clean_examples,
         pictures = map(pil_to_tensor, (clean, load_image(attacked), result.picture))
         real, before, after = encoder(torch.stack([*pictures]) / 255).pooled
         gains.append(torch.cosine_similarity(after, real, 0) - torch.cosine_similarity(before, real, 0))
-    assert min(gains) > 0 and sum(gains) / len(gains) > 0.25
+    # The first two attacks are on other models, so for this one their repair can only cost a little.
+    assert min(gains[:2]) > -0.05 and min(gains[2:]) > 0.4
 
 
 def test_a_clean_image_is_altered_only_by_purification(firewall, clean_examples):
@@ -66,6 +67,14 @@ def test_a_block_of_noise_is_painted_over(firewall, clean_examples):
     result = Repairer(firewall).repair(picture).picture
     assert np.asarray(result.crop(box)).std((0, 1)).max() < 5
     assert distance(result.crop((240, 0, 448, 448)), picture.crop((240, 0, 448, 448))) == 0
+
+
+def test_an_attack_in_a_later_frame_is_dropped_with_it(firewall, clean_examples, attacked_examples, tmp_path):
+    first = load_image(clean_examples[1])
+    first.save(tmp_path / "pages.tif", save_all=True, append_images=[load_image(attacked_examples[0])])
+    result = Repairer(firewall).repair(tmp_path / "pages.tif")
+    assert (result.outcome, result.before.verdict) == ("repaired", "adversarial")
+    assert distance(result.picture, first) == 0
 
 
 def test_a_scaling_attack_no_longer_shows_its_hidden_picture(firewall, clean_examples):

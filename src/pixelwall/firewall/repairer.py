@@ -1,7 +1,7 @@
 """The repair action: repair where the heat map points, scan again, and block what is still flagged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -53,10 +53,15 @@ class Repairer:
     def repair(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Repaired:
         """Scans an image and repairs it if need be. Raises `ImageError` if it cannot be read in full."""
         verdict = self.firewall.scan(image, limits=limits)
-        return self.mend(load_image(image, limits=limits), verdict, limits=limits)
+        picture = load_image(image, limits=limits)
+        # The file's verdict may be about another frame or reading, which the picture has left behind.
+        result = self.mend(picture, self.firewall.scan(picture, limits=limits), limits=limits)
+        if verdict.allowed:
+            return result
+        return replace(result, before=verdict, outcome="blocked" if result.picture is None else "repaired")
 
     def mend(self, picture: Image, verdict: Verdict, *, limits: Limits = DEFAULT_LIMITS) -> Repaired:
-        """As `repair`, for a picture from `load_image` that has been scanned already."""
+        """As `repair`, for a picture from `load_image` and the verdict on that very picture."""
         if verdict.allowed and not self.purify:
             return Repaired(outcome="passed", picture=picture, before=verdict, after=verdict)
         latest = verdict

@@ -45,7 +45,7 @@ def command(
     from pixelwall.images.outputs import OutputFolder
 
     repairer = Repairer(Firewall.load(detector, device=device), method, purify=purify, device=device)
-    outputs = OutputFolder(out, files)
+    outputs = OutputFolder(out, files, "repair")
     outcomes: Counter[str] = Counter()
     for file in track(files, "Repairing"):
         outcome, written = "error", None
