@@ -203,4 +203,5 @@ def test_the_detr_patch_resumes_and_is_measured_on_held_out_pictures(attack, pho
     written = patch.stat().st_mtime_ns
     assert attack(*arguments, model=tmp_path / "detr")[0] == 0
     assert patch.stat().st_mtime_ns == written
+    assert len(contents(tmp_path / "out")) == 5
     assert "--overwrite" in attack(*arguments, "--seed", 1, model=tmp_path / "detr")[1]

@@ -110,7 +110,7 @@ class FileAttack:
         inputs = [*sources, *(item.target for item in self.items if item.target)]
         journal.begin(settings, stale, {path.resolve() for path in inputs})
         # Naming the folder as an input spares every file in it, whoever put it there.
-        self.outputs = OutputFolder(out, [out])
+        self.outputs = OutputFolder(out, [out], "attack")
 
     def __len__(self) -> int:
         return len(self.items) + len(self.failures)

@@ -95,7 +95,7 @@ class PatchRun:
         starts = range(0, len(self.held), self.batch_size)
         batches = (self._pixels(self.held[start : start + self.batch_size]) for start in starts)
         effects = compare_patches(self.detr, patches, batches, seed=self.seed)
-        outputs = OutputFolder(self.out, [self.out / PATCH_FILE, *self.pictures.values()])
+        outputs = OutputFolder(self.out, self.pictures.values(), "patched")
         generator = torch.Generator().manual_seed(self.seed)
         images: list[dict[str, Any]] = []
         for path in self.held + self.trained:
