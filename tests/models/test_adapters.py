@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 from pixelwall.core.errors import ImageError, ModelError, UsageError
-from pixelwall.models.loading import family_of, load_model
+from pixelwall.models.loading import family_of, load_model, name_of
 from pixelwall.models.preprocessing import build_processor, run_processor, timm_settings
 from pixelwall.models.token_maps import token_maps
 from tests.models.tiny import BUILDERS, VLMS, folder_of, noisy, smooth, tiny
@@ -154,3 +154,8 @@ def test_what_cannot_be_used_is_named(tmp_path):
         tiny("deit").activations([smooth(0)], ["pooler"])
     with pytest.raises(ImageError, match="200 times"):
         tiny("clip").activations([Image.new("RGB", (1, 20_000))], ["vision.0"])
+
+
+def test_a_timm_model_from_the_hub_is_named_without_its_revision():
+    name = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+    assert name_of(load_model(name).model) == name

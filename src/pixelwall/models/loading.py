@@ -41,7 +41,10 @@ def family_of(model: Any) -> Family:
 
 def name_of(model: Any) -> str | None:
     """The hub name or folder that a model says it came from."""
-    return getattr(model, "name_or_path", None) or getattr(model, "pretrained_cfg", {}).get("hf_hub_id")
+    timm_name = getattr(model, "pretrained_cfg", {}).get("hf_hub_id") or ""
+    return (
+        getattr(model, "name_or_path", None) or timm_name.partition("@")[0] or None
+    )  # timm adds the revision.
 
 
 def load_model(
