@@ -105,8 +105,8 @@ class Training:
         tokens = self._standardised(next(self._batches(range(1))).pixels)
         for name, layer in zip(scorer.layers, cast(list[LayerRows], scorer.per_layer), strict=True):
             spread = layer.rows(tokens[name]).flatten(0, 1).std(0).clamp_min(1e-6)
-            layer.rows.weight /= spread[:, None]
-            layer.rows.bias /= spread
+            layer.rows.weight.div_(spread[:, None])
+            layer.rows.bias.div_(spread)
             layer.weights.weight.div_(scorer.config.rows)
         return scorer
 
