@@ -9,7 +9,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, else the GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
+        torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise UsageError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
     return device
