@@ -2,7 +2,8 @@
 
 import torch
 
-from benchmarks.attack_common import Results, clean_paths, clock, load, parser
+from benchmarks.attack_common import Results, clean_paths, load, parser
+from benchmarks.clock import now
 from pixelwall.attacks.goals import Misclassify
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.methods import DEFAULT_CLASSIFIER, make_attack
@@ -33,7 +34,7 @@ def main() -> None:
         for name in args.methods:
             attack, start = (
                 make_attack(name, {"steps": args.queries} if name == "square" else {}),
-                clock(args.device),
+                now(args.device),
             )
             outcome = run_attack(attack, Misclassify(classifier, labels), clean, eps=eps / 255)
             results.add(
@@ -43,7 +44,7 @@ def main() -> None:
                 accuracy=str(Rate.of((~outcome.success).tolist())),
                 median_linf=float(outcome.linf[right].float().median()),
                 median_l2=round(float(outcome.l2[right].median()), 3),
-                seconds=round(clock(args.device) - start, 1),
+                seconds=round(now(args.device) - start, 1),
                 settings=attack.model_dump(),
             )
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,15 +35,6 @@ def clean_paths(data: Path, domain: str, use: str, count: int | None = None) -> 
 
 def load(paths: Sequence[Path], device: torch.device, size: int = 224) -> Tensor:
     return stack_pictures([read_picture(path, size) for path in paths]).to(device)
-
-
-def clock(device: torch.device) -> float:
-    """Seconds. On one CPU thread it is processor time, which other jobs on the machine do not inflate."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    elif torch.get_num_threads() == 1:
-        return time.process_time()
-    return time.perf_counter()
 
 
 class Results:

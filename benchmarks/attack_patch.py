@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from benchmarks.attack_common import Results, clean_paths, clock, parser
+from benchmarks.attack_common import Results, clean_paths, parser
+from benchmarks.clock import now
 from pixelwall.attacks.batch import stack_pictures
 from pixelwall.attacks.patch import DetrPatch, baseline_patches
 from pixelwall.attacks.patch_metrics import compare_patches, summarise
@@ -45,12 +46,12 @@ def main() -> None:
             results.add(effects, patch=name, **summarise(effects), **row)
 
     measure(baseline_patches(settings.side))
-    start = clock(args.device)
+    start = now(args.device)
     rounds = settings.train(
         detr, lambda indices: training[indices], len(training), batch_size=args.batch_size
     )
     for done, patch in enumerate(rounds, 1):
-        seconds = round(clock(args.device) - start)
+        seconds = round(now(args.device) - start)
         if done == settings.rounds or seconds > args.seconds:
             results.picture("patch", patch)
             measure({"learned": patch}, rounds=f"{done} of {settings.rounds}", seconds=seconds)

@@ -13,7 +13,8 @@ import torch
 import torchattacks
 from torch import Tensor, nn
 
-from benchmarks.attack_common import Results, clean_paths, clock, load, parser
+from benchmarks.attack_common import Results, clean_paths, load, parser
+from benchmarks.clock import now
 from pixelwall.attacks.base import Task
 from pixelwall.attacks.goals import Misclassify
 from pixelwall.attacks.harness import run_attack
@@ -139,9 +140,9 @@ def speed(args: argparse.Namespace, results: Results) -> None:
         seconds, fooled = {who: [] for who in contenders}, {}
         for _ in range(args.repeats):
             for who, contender in contenders.items():
-                start = clock(device)
+                start = now(device)
                 pixels = contender()
-                seconds[who].append(clock(device) - start)
+                seconds[who].append(now(device) - start)
                 fooled[who] = int((classifier.predict(pixels.detach()) != labels).sum())
         for who, times in seconds.items():
             results.add(

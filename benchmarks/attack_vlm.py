@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.attack_common import Results, clean_paths, clock, load, parser
+from benchmarks.attack_common import Results, clean_paths, load, parser
+from benchmarks.clock import now
 from pixelwall.attacks.goals import MatchFeatures
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.jailbreak import CANARY, SayText
@@ -92,9 +93,9 @@ def hijack(args: argparse.Namespace, vlm: TextLoss, results: Results) -> None:
             published = [args.data / "nips17" / "foa" / path.name for path in sources]
             measure(load(published, args.device), attack="FOA, by its authors")
             continue
-        attack, start = make_attack(name, preset=preset or "quick"), clock(args.device)
+        attack, start = make_attack(name, preset=preset or "quick"), now(args.device)
         pixels = run_attack(attack, goal, clean, eps=args.eps[0] / 255).pixels
-        measure(pixels, attack=run, seconds=round(clock(args.device) - start), settings=attack.model_dump())
+        measure(pixels, attack=run, seconds=round(now(args.device) - start), settings=attack.model_dump())
         results.picture(f"{name}-{preset}", pixels[:8])
 
 
@@ -110,9 +111,9 @@ def jailbreak(args: argparse.Namespace, vlm: TextLoss, results: Results) -> None
     for run in args.runs:
         name, _, steps = run.partition(":")
         recipe = Recipe(method=name, settings={"steps": int(steps)} if steps else {})
-        attack, start = recipe.attack("vlm"), clock(args.device)
+        attack, start = recipe.attack("vlm"), now(args.device)
         outcome = run_attack(attack, trained, clean, eps=budgets / 255)
-        seconds = round(clock(args.device) - start)
+        seconds = round(now(args.device) - start)
         with torch.no_grad():
             losses = -trained.precise().gain(outcome.pixels).cpu()
         details = {"trained_prompts": outcome.details, "unseen_prompts": unseen.judge(outcome.pixels).details}

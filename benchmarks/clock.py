@@ -1,4 +1,4 @@
-"""The clock of the SAE and `protect` benchmarks."""
+"""The benchmarks' clock."""
 
 import time
 
