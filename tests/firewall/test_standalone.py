@@ -178,6 +178,17 @@ def test_scan_many_is_lazy_and_copes_with_a_refilled_buffer(firewall, clean, att
     assert [v.allowed for v in verdicts] == [True, False, True, False]
 
 
+def test_scan_many_copes_with_a_refilled_path(firewall, clean, attacked, tmp_path):
+    path, files = tmp_path / "upload.png", [encoded(attacked), encoded(clean)] * 4
+
+    def refilled():
+        for data in files:
+            path.write_bytes(data)
+            yield path
+
+    assert [v.verdict for v in firewall.scan_many(refilled())] == ["adversarial", "clean"] * 4
+
+
 def test_the_fast_paths_agree_with_plain_float32(firewall, clean_examples, attacked_examples):
     faint = Image.blend(load_image(clean_examples[2]), load_image(attacked_examples[2]), 0.13)
     pictures = [*map(load_image, clean_examples[:2] + attacked_examples[:2]), faint]

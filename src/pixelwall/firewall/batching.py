@@ -4,10 +4,12 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
 from pixelwall.core.errors import ImageError, ImageTooLargeError
+from pixelwall.images.frames import open_regular
 from pixelwall.images.limits import Limits
 from pixelwall.images.load import ImageSource
 from pixelwall.images.readings import Reading, read_all
@@ -16,7 +18,7 @@ Event = Reading | ImageError | None
 """An input gives its readings, and then None, or the error that cut them short."""
 
 _BATCH_PIXELS = 16_000_000
-_AHEAD_PIXELS = 1_000_000
+_AHEAD_PIXELS, _AHEAD_BYTES = 1_000_000, 4_000_000
 """Larger files wait for their turn, so that only one of them is in memory at a time."""
 
 
@@ -54,8 +56,8 @@ def _decoded_ahead(sources: Iterator[ImageSource], limits: Limits, ahead: int) -
     waiting: deque[Future[Iterable[Event]]] = deque()
     with ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 2))) as pool:
         for source in sources:
-            if _is_stable(source):
-                waiting.append(pool.submit(decode, source))
+            if (data := _snapshot(source)) is not None:
+                waiting.append(pool.submit(decode, data))
                 if len(waiting) >= ahead:
                     yield waiting.popleft().result()
             else:
@@ -64,11 +66,13 @@ def _decoded_ahead(sources: Iterator[ImageSource], limits: Limits, ahead: int) -
         yield from _drain(waiting)
 
 
-def _is_stable(source: ImageSource) -> bool:
-    """Whether it can be read later, and twice: a caller may refill an array once we ask for the next."""
-    if isinstance(source, bytes):
-        return len(source) < 4 * _AHEAD_PIXELS
-    return isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113
+def _snapshot(source: ImageSource) -> bytes | None:
+    """A small file's bytes, to decode later. A caller may refill a path once we ask for the next."""
+    if isinstance(source, str | os.PathLike):
+        with suppress(ImageError, OSError), open_regular(source) as file:  # Read in its turn, it says why.
+            if os.fstat(file.fileno()).st_size < _AHEAD_BYTES:
+                source = file.read(_AHEAD_BYTES)
+    return source if isinstance(source, bytes) and len(source) < _AHEAD_BYTES else None
 
 
 def _drain(waiting: deque[Future[Iterable[Event]]]) -> Iterator[Iterable[Event]]:
