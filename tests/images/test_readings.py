@@ -116,6 +116,19 @@ def test_every_frame_is_read_and_stays_valid(kind, as_pil):
         assert np.array_equal([np.asarray(each.picture)[..., 0] for each in found], FRAMES)
 
 
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "TIFF", "WEBP"])
+def test_a_repeated_frame_is_read_once(kind):
+    nearly = FRAMES[0].copy()
+    nearly[-1, -1] ^= 1
+    data = animation([*FRAMES[:2] * 3, nearly], kind, lossless=True)
+    assert [(each.frame, each.file_pixels) for each in read_all(data)] == [(0, 6720), (1, 6720), (6, 6720)]
+
+
+def test_the_same_bytes_in_another_shape_are_another_picture():
+    data = animation([FRAMES[0], FRAMES[0].reshape(40, 24)], "TIFF")
+    assert [each.picture.size for each in read_all(data)] == [(40, 24), (24, 40)]
+
+
 @pytest.mark.parametrize("kind", ["GIF", "TIFF", "MPO", "WEBP"])
 def test_an_edited_pil_animation_is_read_as_held_and_left_alone(kind, tmp_path):
     (tmp_path / "file").write_bytes(animation(FRAMES, kind))

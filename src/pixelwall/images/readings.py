@@ -29,26 +29,27 @@ class Reading:
 def read_all(source: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Generator[Reading, None, None]:
     """For each frame, the canonical reading and then any different one that a common decoder would give.
 
-    The first item is `load_image`'s picture. Frames are decoded as they are asked for, so `ImageError`
-    can come at any step, and an input is sound only once the iterator is exhausted.
+    The first item is `load_image`'s picture, and no picture comes twice. Frames are decoded as they are
+    asked for, so `ImageError` can come at any step, and an input is sound only once all are read.
     """
+    seen: set[bytes] = set()
     with closing(decode_frames(source, limits)) as frames:
         for frame in frames:
             with decoding("image"):
-                yield from _readings(frame)
+                yield from _readings(frame, seen)
 
 
-def _readings(frame: Frame) -> Iterator[Reading]:
+def _readings(frame: Frame, seen: set[bytes]) -> Iterator[Reading]:
     image, rules = frame.image, rules_for(frame.image)
     if len(rules) == 1 and frame.disposable and image.mode == "RGB" and orientation(image) == 1:
         picture = image._new(image.im)  # Shares the pixels; a copy would double peak memory.
         picture.info = {}
         yield Reading(picture, frame.index, "", frame.file_pixels, canonical=True)
         return
-    seen: set[bytes] = set()
+    only = len(rules) == 1 and frame.file_pixels == image.width * image.height
     for label, rule in rules.items():
         picture = render(image, rule)
-        digest = _digest(picture) if len(rules) > 1 else b""
+        digest = b"" if only else _digest(picture)
         if digest not in seen:
             seen.add(digest)
             yield Reading(picture, frame.index, label, frame.file_pixels, canonical=not label)
@@ -56,7 +57,7 @@ def _readings(frame: Frame) -> Iterator[Reading]:
 
 
 def _digest(picture: Image.Image) -> bytes:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(picture.size).encode())
     for _, strip in strips(picture):
         digest.update(strip.tobytes())
     return digest.digest()

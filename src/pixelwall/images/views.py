@@ -31,10 +31,10 @@ def pyramid(picture: Image.Image, side: int) -> Iterator[tuple[int, Image.Image]
 
 
 def cut(picture: Image.Image, box: Box, width: int, height: int) -> View:
-    """The box, filled out to the given size with mirror images, which keep its texture."""
-    view = np.array(picture.crop(box))
-    missing = ((0, height - view.shape[0]), (0, width - view.shape[1]), (0, 0))
-    return np.pad(view, missing, mode="symmetric") if np.any(missing) else view
+    """The box, filled out to the given size with mirror images, which keep its texture. Read-only."""
+    view = np.asarray(picture.crop(box))
+    below, beside = height - view.shape[0], width - view.shape[1]
+    return np.pad(view, ((0, below), (0, beside), (0, 0)), mode="symmetric") if below or beside else view
 
 
 def window_at(picture: Image.Image, x: float, y: float, side: int) -> Box:
