@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 import sys
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +76,26 @@ def test_an_interrupted_run_resumes_to_the_same_images(photos, tmp_path):
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
     assert manifest(tmp_path / "cut") == manifest(tmp_path / "whole")
     assert all(path.stat().st_mtime_ns == time for path, time in written.items())
+
+
+@pytest.mark.parametrize("renames", range(2, 6))
+@pytest.mark.parametrize("out", ["out", "photos/out"])
+def test_a_kill_while_saving_leaves_no_duplicate(photos, tmp_path, monkeypatch, renames, out):
+    attacker, out = Attacker(Recipe(method="noise", models=[folder_of("timm")])), tmp_path / out
+    replace, done = os.replace, []
+
+    def replace_then_die(source, target):
+        replace(source, target)
+        done.extend([target] * (Path(target).parent == out))
+        if len(done) > renames:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", replace_then_die)
+        list(FileAttack(attacker, [photos], out, batch_size=2))
+    assert contents(out)
+    list(FileAttack(attacker, [photos], out, batch_size=2))
+    assert contents(out).keys() == manifest(out).keys() == {f"{stem}.png" for stem in SIZES}
 
 
 def test_a_rerun_redoes_what_changed_and_never_attacks_its_own_output(attack, photos):

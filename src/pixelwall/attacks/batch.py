@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
-from pixelwall.attacks.journal import Journal, Record, file_digest
+from pixelwall.attacks.journal import Journal, Record
 from pixelwall.attacks.recipe import Attacker
 from pixelwall.core.errors import ImageError, ImageTooLargeError, UsageError
 from pixelwall.images.load import load_image
 from pixelwall.images.outputs import OutputFolder
 from pixelwall.images.walk import find_images
+from pixelwall.store.folder import write_atomic
 
 MAX_PIXELS = 16_000_000
 """An attack holds some twenty float copies of an image."""
@@ -25,6 +27,7 @@ MAX_ASPECT = 20
 """Models resize by the short side, which would blow up a sliver."""
 BATCH_PIXELS = 4_000_000
 TARGET_SIDE = 512
+_KIND = "attack"
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class FileAttack:
         inputs = [*sources, *(item.target for item in self.items if item.target)]
         journal.begin(settings, stale, {path.resolve() for path in inputs})
         # Naming the folder as an input spares every file in it, whoever put it there.
-        self.outputs = OutputFolder(out, [out], "attack")
+        self.outputs = OutputFolder(out, [out], _KIND)
 
     def __len__(self) -> int:
         return len(self.items) + len(self.failures)
@@ -153,25 +156,33 @@ class FileAttack:
         outcome = self.attacker.run(
             clean, targets=stack_pictures(targets) if targets else None, seed=int.from_bytes(entropy[:7])
         )
-        records = []
-        for row, (item, levels) in enumerate(zip(items, outcome.levels.cpu(), strict=True)):
-            output = self.outputs.save(item.source, to_pil_image(levels))
+        records, files = [], list(map(_encoded, outcome.levels.cpu()))
+        for row, (item, file) in enumerate(zip(items, files, strict=True)):
             records.append(
                 Record(
                     source=str(item.source),
                     target=str(item.target) if item.target else None,
-                    output=output.name,
+                    output=self.outputs.claim(item.source).name,
                     success=bool(outcome.success[row]),
                     passed=bool(outcome.passed[row]) if self.attacker.defence else None,
                     linf=int(outcome.linf[row]),
                     l2=float(outcome.l2[row]),
                     details={name: values[row] for name, values in outcome.details.items()},
                     inputs_sha256=item.digest,
-                    output_sha256=file_digest(output) or "",
+                    output_sha256=hashlib.sha256(file).hexdigest(),
                 )
             )
+        # Lines first: after a kill, a line without its image is dropped, but a stray image would keep its name.
         self.journal.add(records)
+        for record, file in zip(records, files, strict=True):
+            write_atomic(self.journal.output(record), file)
         return records
+
+
+def _encoded(levels: Tensor) -> bytes:
+    """The PNG, marked as an attack's output."""
+    with TemporaryDirectory() as folder:
+        return OutputFolder(folder, [], _KIND).save("image", to_pil_image(levels)).read_bytes()
 
 
 def _located(path: Path) -> Path:
