@@ -1,9 +1,10 @@
 """What reading image files costs, on ordinary files and at the stated limits.
 
 python benchmarks/intake.py times PHOTO        beside Pillow's `Image.open(f).convert("RGB")`
+python benchmarks/intake.py stages PHOTO       the parts of a scan that are not neural nets
 python benchmarks/intake.py limits             peak memory of reading files of 250 megapixels
 python benchmarks/intake.py files FOLDER       outcomes and readings of the files in a folder
-    python benchmarks/intake.py logos FOLDER...    false alarms on transparent pictures
+python benchmarks/intake.py logos FOLDER...    false alarms on transparent pictures
 """
 
 import argparse
@@ -17,15 +18,17 @@ import timeit
 from collections import Counter
 from functools import partial
 from io import BytesIO
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from PIL import Image
 
 import pixelwall
 from pixelwall import ImageError, load_image
+from pixelwall.images import views
 from pixelwall.images.limits import Limits
 from pixelwall.images.readings import read_all
+from pixelwall.images.scaling import scaling_evidence
 from pixelwall.images.walk import find_images
 from pixelwall.stats.rates import Rate
 
@@ -52,6 +55,30 @@ def times(photo: Path) -> None:
                 for read in (load_image, pillow)
             )
             print(f"{kind:5} {size}: load_image {ours:.2f} ms, Pillow {theirs:.2f} ms")
+
+
+def stages(photo: Path) -> None:
+    def tiles(levels: list[Image.Image]) -> None:
+        for level in levels:
+            for box in chain.from_iterable(views.tile_rows(level, 512)):
+                views.cut(level, box, box.right - box.left, box.bottom - box.top)
+
+    for size in ((640, 480), (1920, 1440), (4000, 3000)):
+        picture = load_image(photo).resize(size)
+        picture.save(jpeg := BytesIO(), "JPEG", quality=90)
+        picture.save(png := BytesIO(), "PNG", compress_level=3)
+        jobs = {
+            "JPEG": partial(load_image, jpeg.getvalue()),
+            "PNG": partial(load_image, png.getvalue()),
+            "halvings": lambda picture=picture: list(views.pyramid(picture, 224)),
+            "whole view": partial(views.whole_view, picture, 224),
+            "tiles": partial(tiles, [level for _, level in views.pyramid(picture, 224)]),
+            "scaling check": partial(scaling_evidence, picture),
+        }
+        best = {
+            name: min(timeit.repeat(job, timer=time.process_time, number=1)) for name, job in jobs.items()
+        }
+        print(f"{size}, ms:", ", ".join(f"{name} {1000 * seconds:.1f}" for name, seconds in best.items()))
 
 
 def limits() -> None:
@@ -115,7 +142,8 @@ def is_small_and_transparent(path: Path) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["times", "limits", "files", "logos"])
+    parts = {part.__name__: part for part in (times, stages, limits, files, logos)}
+    parser.add_argument("part", choices=list(parts))
     parser.add_argument("path", type=Path, nargs="*")
     arguments = parser.parse_args()
-    {"times": times, "limits": limits, "files": files, "logos": logos}[arguments.part](*arguments.path)
+    parts[arguments.part](*arguments.path)

@@ -7,17 +7,14 @@ Needs no download. The plain version encodes densely and takes `topk`, in the sa
 
 import argparse
 import json
-import statistics
-import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen2VLImageProcessor
 
-from benchmarks.clock import now
+from benchmarks.clock import Jobs, race
 from pixelwall.detectors.from_sae import count_scorer, row_scorer
 from pixelwall.models.adapter import Adapter
 from pixelwall.models.loading import family_of
@@ -54,45 +51,65 @@ def random_model(device: torch.device, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def plain_count(saes: dict[str, TopKSae], selected: dict[str, Tensor], found: dict[str, Any]) -> Tensor:
-    counts = []
-    for layer, sae in saes.items():
-        values, indices = sae.encoder(found[layer] - sae.b_dec).topk(K, sorted=False)
-        counts.append(((values > 0) & selected[layer][indices]).sum(-1).float().mean(-1))
-    return torch.stack(counts).mean(0)
+class Contenders:
+    """The plain count and both of ours, on the same SAEs and features."""
+
+    def __init__(self, saes: dict[str, TopKSae], features: dict[str, Tensor], device: torch.device) -> None:
+        self.device, self.dtype, self.features = device, fast_dtype(device), features
+        self.saes = {layer: sae.to(device, self.dtype) for layer, sae in saes.items()}
+        self.exact, self.rows = (
+            build(self.saes, features).to(device, self.dtype) for build in (count_scorer, row_scorer)
+        )
+
+    @classmethod
+    def random(cls, widths: dict[str, int], latents: int, k: int, device: torch.device) -> Self:
+        torch.manual_seed(0)
+        saes = {layer: TopKSae(width, latents, k) for layer, width in widths.items()}
+        for sae in saes.values():
+            del sae.W_dec
+        return cls(saes, {layer: torch.randperm(latents)[:FEATURES].to(device) for layer in widths}, device)
+
+    def plain(self, found: dict[str, Any]) -> Tensor:
+        counts = []
+        for (layer, sae), ours in zip(self.saes.items(), self.exact.per_layer, strict=True):
+            values, indices = sae.encoder(found[layer] - sae.b_dec).topk(sae.k, sorted=False)
+            counts.append(((values > 0) & ours.selected[indices]).sum(-1).float().mean(-1))
+        return torch.stack(counts).mean(0)
+
+    def jobs(self, found: dict[str, Any]) -> Jobs:
+        return {
+            "plain": lambda: self.plain(found),
+            "exact": lambda: self.exact.score(found),
+            "k-row": lambda: self.rows.score(found),
+        }
+
+    def agreement(self, found: dict[str, Any]) -> dict[str, float]:
+        """A count is wrong if no way of breaking the ties at the plain top k's edge gives it."""
+        tokens = tied = wrong = 0
+        for layer, counts in self.exact(found).items():
+            sae = self.saes[layer]
+            for image, count in zip(found[layer], counts[..., 0], strict=True):
+                latents = sae.encoder(image - sae.b_dec)
+                kept, dropped = latents.topk(sae.k + 1).values[:, -2:].split(1, dim=1)
+                own = latents[:, self.features[layer]]
+                least, most = (((own > 0) & test).sum(1) for test in (own > dropped, own >= kept))
+                tokens, tied = tokens + len(image), tied + int((least < most).sum())
+                wrong += int(((count < least) | (count > most)).sum())
+        scores = {"plain score": self.plain(found).mean(), "exact score": self.exact.score(found).mean()}
+        return {"tokens": tokens, "tied": tied, "wrong": wrong} | {k: float(v) for k, v in scores.items()}
 
 
-def measure(jobs: dict[str, Callable[[], Any]], device: torch.device, repeats: int) -> dict[str, float]:
-    """Median milliseconds, taking turns so that a busy moment hits every job alike."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(repeats + (device.type == "cuda")):
-        for name, job in jobs.items():
-            start = now(device)
-            job()
-            times[name].append(1000 * (now(device) - start))
-    return {name: round(statistics.median(values[-repeats:]), 3) for name, values in times.items()}
+def speed_ups(times: dict[str, float]) -> dict[str, str]:
+    return {job: f"{ms:,.2f} ms, {times['plain'] / ms:.2f}x" for job, ms in times.items()}
 
 
-@torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device")
-    parser.add_argument("--images", type=int, help="32 on a GPU, 1 on a CPU")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    device = pick_device(args.device)
-    dtype, images = fast_dtype(device), args.images or (32 if device.type == "cuda" else 1)
-    torch.manual_seed(0)
+def whole_scan(contenders: Contenders, images: int) -> tuple[Jobs, dict[str, Any]]:
+    """Each path from pixels to score, and the activations that they read."""
+    device, dtype, exact, rows = contenders.device, contenders.dtype, contenders.exact, contenders.rows
     model = random_model(device, dtype)
     adapter = Adapter(family_of(model), settings_of(Qwen2VLImageProcessor()), "random")
     points = [adapter.family.point(layer) for layer in WIDTHS]
     with torch.device(device):
-        saes = {layer: TopKSae(width, LATENTS, K).to(dtype) for layer, width in WIDTHS.items()}
-        for sae in saes.values():
-            del sae.W_dec
-        features = {layer: torch.randperm(LATENTS)[:FEATURES] for layer in WIDTHS}
-        selected = {layer: torch.isin(torch.arange(LATENTS), chosen) for layer, chosen in features.items()}
-        exact, rows = (build(saes, features).to(dtype) for build in (count_scorer, row_scorer))
         pixels = {
             "pixel_values": torch.randn(images * GRID**2, 3 * 2 * 14 * 14, dtype=dtype),
             "image_grid_thw": torch.tensor([[1, GRID, GRID]] * images),
@@ -105,52 +122,44 @@ def main() -> None:
         found: dict[str, Any] = {}
         with Tap(adapter.family, points, prompts, found.update):
             model(**prompts, logits_to_keep=1)
-        return plain_count(saes, selected, found)
+        return contenders.plain(found)
+
+    early = {layer: contenders.saes[layer] for layer in list(WIDTHS)[:2]}
+    early_rows = row_scorer(early, contenders.features).to(device, dtype)
+    jobs = {
+        "plain": plain_scan,
+        "exact": lambda: exact.score(adapter.read(pixels, points)),
+        "k-row": lambda: rows.score(adapter.read(pixels, points)),
+        "k-row without the projector": lambda: early_rows.score(adapter.read(pixels, points[:2])),
+    }
+    return jobs, adapter.read(pixels, points)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--images", type=int, help="32 on a GPU, 1 on a CPU")
+    parser.add_argument("--repeats", type=int, default=3, help="of the whole scan")
+    args = parser.parse_args()
+    device = pick_device(args.device)
+    on_gpu = device.type == "cuda"
+    contenders, images = Contenders.random(WIDTHS, LATENTS, K, device), args.images or (32 if on_gpu else 1)
+    scans, found = whole_scan(contenders, images)
 
     def exact_without_triton() -> Tensor:
         with mock.patch("pixelwall.sae.topk._kernel_works", lambda *_: False):
-            return exact.score(found)
+            return contenders.exact.score(found)
 
-    found: dict[str, Any] = adapter.read(pixels, points)
-    stage = measure(
-        {
-            "plain": lambda: plain_count(saes, selected, found),
-            "matrix products alone": lambda: [sae.encoder(found[layer]).shape for layer, sae in saes.items()],
-            "exact": lambda: exact.score(found),
-            **({"exact, without Triton": exact_without_triton} if device.type == "cuda" else {}),
-            "k-row": lambda: rows.score(found),
-        },
-        device,
-        9 if device.type == "cuda" else 3,
-    )
-    print(f"SAE stage, ms: {stage}", file=sys.stderr, flush=True)
-    early = {layer: saes[layer] for layer in list(WIDTHS)[:2]}
-    early_rows = row_scorer(early, features).to(device, dtype)
-    scan = measure(
-        {
-            "plain": plain_scan,
-            "exact": lambda: exact.score(adapter.read(pixels, points)),
-            "k-row": lambda: rows.score(adapter.read(pixels, points)),
-            "k-row without the projector": lambda: early_rows.score(adapter.read(pixels, points[:2])),
-        },
-        device,
-        args.repeats,
-    )
-    expected = plain_count(saes, selected, found)
+    stages = {**contenders.jobs(found), **({"exact, without Triton": exact_without_triton} if on_gpu else {})}
     report = {
-        "device": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{torch.get_num_threads()} threads",
-        "dtype": str(dtype),
+        "device": torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads",
+        "dtype": str(contenders.dtype),
         "images": images,
-        "exact path's largest relative difference (ties)": float(
-            ((exact.score(found) - expected) / expected).abs().max()
-        ),
+        "SAE stage": speed_ups(race(stages, device, 9 if on_gpu else 5)),
+        "whole scan": speed_ups(race(scans, device, args.repeats, warm_up=on_gpu)),
+        "exact path": contenders.agreement(found),
     }
-    for name, times in (("SAE stage", stage), ("whole scan", scan)):
-        report[name] = {
-            job: {"ms": ms, "speed-up": round(times["plain"] / ms, 2)} for job, ms in times.items()
-        }
     print(json.dumps(report, indent=2))
 
 

@@ -4,7 +4,8 @@
     python benchmarks/scale.py IMAGES --bookkeeping 200000
 
 The images are repeated to make up each count. `--bookkeeping` runs no model: it measures the walk, the
-journal and the export alone, which one process does however many workers scan.
+journal and the export alone, which one process does however many workers scan. With `--ray`,
+memory and CPU time are the driver's alone.
 """
 
 import argparse
@@ -18,6 +19,9 @@ import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
+
+import numpy as np
+import psutil
 
 from pixelwall import Verdict
 from pixelwall.bulk.results_file import scan_to_file
@@ -49,12 +53,17 @@ def build(source: str, images: list[Path], count: int, folder: Path) -> None:
 def scan(folder: Path, count: int, options: list[str]) -> str:
     out, start = folder / "results.jsonl", time.perf_counter()
     command = [sys.executable, "-m", "pixelwall", "scan", str(folder), "--out", str(out), *options]
-    *_, usage = os.wait4(subprocess.Popen(command).pid, 0)
-    seconds = time.perf_counter() - start
+    process, resident = psutil.Process(subprocess.Popen(command).pid), []
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        resident.append(process.memory_info().rss >> 20)
+        time.sleep(0.1)
+    seconds, usage = time.perf_counter() - start, ended[2]
     if (rows := len(out.read_text().splitlines())) != count:
         raise SystemExit(f"{rows} results for {count} images")
+    tenths = [int(part.max(initial=0)) for part in np.array_split(resident, 10)]
     return (
-        f"peak {usage.ru_maxrss / 1024:.0f} MB, {seconds:.1f} s with start-up, {count / seconds:.0f} a second"
+        f"{count / seconds:.0f} a second and {count / (usage.ru_utime + usage.ru_stime):.0f} a CPU second, "
+        f"with start-up; peak {usage.ru_maxrss >> 10} MB, and in each tenth of the run {tenths}"
     )
 
 

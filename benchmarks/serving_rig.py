@@ -3,15 +3,18 @@
 import asyncio
 import base64
 import json
+import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import aiohttp
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
@@ -31,6 +34,26 @@ def request(image: bytes | None = None, *, stream: bool = False) -> bytes:
     return json.dumps(
         {"stream": stream, "model": "m", "messages": [{"role": "user", "content": content}]}
     ).encode()
+
+
+def post(connection: HTTPConnection, path: str, body: bytes, headers: dict[str, str] = HEADERS) -> None:
+    connection.request("POST", path, body, headers)
+    response = connection.getresponse()
+    answer = response.read()
+    if response.status != 200:
+        raise SystemExit(f"{response.status}: {answer!r}")
+
+
+async def post_all(port: int, bodies: list[bytes], clients: int) -> None:
+    async def send(body: bytes) -> None:
+        async with session.post(CHAT, data=body, headers=HEADERS) as response:
+            await response.read()
+            if response.status != 200 and response.headers["x-pixelwall-code"] != "content_policy_violation":
+                raise SystemExit(f"{response.status}: {await response.text()}")
+
+    connector = aiohttp.TCPConnector(limit=clients)
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as session:
+        await asyncio.gather(*map(send, bodies))
 
 
 def files(data: Path, folder: str, count: int) -> list[bytes]:
@@ -70,6 +93,23 @@ def pixelwall(port: int, upstream_port: int, *options: str) -> Iterator[subproce
     command = [sys.executable, "-m", "pixelwall", "serve", "--port", port, *options]
     with running([*command, "--upstream", f"http://127.0.0.1:{upstream_port}"], port, "/readyz") as process:
         yield process
+
+
+@contextmanager
+def litellm(python: str, port: int, upstream_port: int) -> Iterator[subprocess.Popen]:
+    """LiteLLM's proxy, from a Python that has `litellm[proxy]`."""
+    model = {"model": "openai/m", "api_base": f"http://127.0.0.1:{upstream_port}/v1", "api_key": "none"}
+    config = {
+        "model_list": [{"model_name": "m", "litellm_params": model}],
+        "general_settings": {"master_key": HEADERS["authorization"].split()[1]},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "config.yaml")).write_text(json.dumps(config))
+        options = ["--host", "127.0.0.1", "--port", port, "--config", file]
+        command = [python, "-c", "from litellm import run_server; run_server()", *options]
+        env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        with running(command, port, "/health/liveliness", env) as process:
+            yield process
 
 
 def _answers(port: int, path: str) -> bool:

@@ -6,18 +6,14 @@ python benchmarks/serving_speed.py DATA throughput
 
 import argparse
 import asyncio
-import json
-import os
-import tempfile
 import time
 from contextlib import ExitStack
 from http.client import HTTPConnection
 from io import BytesIO
 from pathlib import Path
 
-import aiohttp
 import numpy as np
-from serving_rig import CHAT, HEADERS, files, free_port, mock_upstream, pixelwall, request, running
+from serving_rig import CHAT, files, free_port, litellm, mock_upstream, pixelwall, post, post_all, request
 
 from pixelwall import Firewall, load_image
 
@@ -32,24 +28,9 @@ def jpeg_under(file: bytes, size: int) -> tuple[str, bytes]:
         picture = picture.resize((int(picture.width * 0.97), int(picture.height * 0.97)))
 
 
-def litellm_command(python: str, folder: Path, port: int, upstream_port: int) -> list:
-    model = {"model": "openai/m", "api_base": f"http://127.0.0.1:{upstream_port}/v1", "api_key": "none"}
-    config = {
-        "model_list": [{"model_name": "m", "litellm_params": model}],
-        "general_settings": {"master_key": HEADERS["authorization"].split()[1]},
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
-    options = ["--host", "127.0.0.1", "--port", port, "--config", folder / "config.yaml"]
-    return [python, "-c", "from litellm import run_server; run_server()", *options]
-
-
 def milliseconds(connection: HTTPConnection, body: bytes) -> float:
     start = time.perf_counter()
-    connection.request("POST", CHAT, body, HEADERS)
-    response = connection.getresponse()
-    answer = response.read()
-    if response.status != 200:
-        raise SystemExit(f"{response.status}: {answer!r}")
+    post(connection, CHAT, body)
     return (time.perf_counter() - start) * 1000
 
 
@@ -65,18 +46,6 @@ def delay(data: Path, ports: dict[str, int], rounds: int) -> None:
         added = np.percentile(times[10:], [50, 95], axis=0).T - np.median(times[10:, 0])
         cells = (f"{name} {mid:.2f} ({high:.2f})" for name, (mid, high) in zip(ports, added, strict=True))
         print(f"{case:30}", *list(cells)[1:], sep="   ")
-
-
-async def post_all(port: int, bodies: list[bytes], clients: int) -> None:
-    async def post(body: bytes) -> None:
-        async with session.post(CHAT, data=body, headers=HEADERS) as response:
-            await response.read()
-            if response.status != 200 and response.headers["x-pixelwall-code"] != "content_policy_violation":
-                raise SystemExit(f"{response.status}: {await response.text()}")
-
-    connector = aiohttp.TCPConnector(limit=clients)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as session:
-        await asyncio.gather(*map(post, bodies))
 
 
 def throughput(data: Path, port: int, rounds: int) -> None:
@@ -110,10 +79,8 @@ def main() -> None:
             return throughput(arguments.data, proxy, arguments.rounds or 3)
         ports = {"direct": direct, "pixelwall": proxy}
         if arguments.litellm_python:
-            folder, ports["litellm"] = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
-            command = litellm_command(arguments.litellm_python, folder, ports["litellm"], direct)
-            env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-            stack.enter_context(running(command, ports["litellm"], "/health/liveliness", env))
+            ports["litellm"] = free_port()
+            stack.enter_context(litellm(arguments.litellm_python, ports["litellm"], direct))
         delay(arguments.data, ports, arguments.rounds or 200)
 
 
