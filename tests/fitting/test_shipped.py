@@ -10,13 +10,13 @@ from skimage import data as samples
 from pixelwall import Firewall
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.fitting.distortions import draw_history
-from pixelwall.fitting.shipped import attack_mix, corpus, training
+from pixelwall.fitting.shipped import attack_mix, corpus, patches, polishing, training
 from pixelwall.fitting.shipped.build import Build
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.fitting.treatments import TREATMENTS
 
 TINY = Recipe(
-    layers=("vision.0",),
+    layers=("vision.0", "vision.1"),
     rendered=1,
     attack_batches=6,
     attack_batch=1,
@@ -27,6 +27,8 @@ TINY = Recipe(
     adapter_rank=2,
     steps=2,
     pairs=2,
+    polish_steps=2,
+    polish_pairs=2,
     made=0,
     fpr=0.5,
 )
@@ -50,7 +52,8 @@ def data(tmp_path):
 def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monkeypatch, clean_examples):
     monkeypatch.setattr(corpus, "SOURCES", ())
     small = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-    monkeypatch.setattr(attack_mix, "ENCODERS", (small,) * 2)
+    monkeypatch.setattr(attack_mix, "ENCODERS", (small,) * 3)
+    monkeypatch.setattr(patches, "MODELS", {small: 1, "timm/resnet18.a1_in1k": 1})
     monkeypatch.setattr(attack_mix, "CLASSIFIERS", (small,) * 4)
     build = Build(TINY, data, tmp_path / "work", torch.device("cpu"))
     build.workers = 0
@@ -69,9 +72,18 @@ def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monk
     assert build.attack()[2].read_bytes() == before
 
 
+def test_drawing_hard_windows_keeps_the_mean_loss():
+    torch.manual_seed(0)
+    losses = torch.rand(40) ** 6
+    draws = [polishing._drawn(losses + 0.05, 0.25) for _ in range(2000)]
+    assert torch.stack([losses[rows].mean() for rows, _ in draws]).mean() > 2 * losses.mean()
+    estimates = torch.stack([losses[rows] @ boost for rows, boost in draws])
+    assert estimates.mean().item() == pytest.approx(losses.sum().item(), rel=0.02)
+
+
 def test_folding_keeps_what_the_screen_computes():
     torch.manual_seed(0)
-    screen, pixels = training._trainable(Screen(ScreenConfig())), torch.rand(2, 3, 64, 64)
+    screen, pixels = training._trainable(Screen(ScreenConfig())), 255 * torch.rand(2, 3, 64, 64)
     screen(pixels)
     expected = screen.eval()(pixels)
     plain = Screen(ScreenConfig())

@@ -8,7 +8,11 @@ from torch.nn import functional
 
 
 def paired_loss(logits: Tensor, cover: Tensor, spans: Sequence[int], clean_weight: float = 3.0) -> Tensor:
-    """A loss on each token, and one on the region that would decide each picture's verdict.
+    return paired_losses(logits, cover, spans, clean_weight).mean()
+
+
+def paired_losses(logits: Tensor, cover: Tensor, spans: Sequence[int], clean_weight: float = 3.0) -> Tensor:
+    """For each picture, a loss on each token plus one on the region that would decide its verdict.
 
     Args:
         logits: [pictures, kinds, rows, columns].
@@ -25,4 +29,4 @@ def paired_loss(logits: Tensor, cover: Tensor, spans: Sequence[int], clean_weigh
     verdicts = torch.where(
         area > 0, functional.softplus(-attacked), clean_weight * functional.softplus(worst)
     )
-    return (tokens + 0.5 * verdicts).sum(1).mean()
+    return (tokens + 0.5 * verdicts).sum(1)

@@ -5,14 +5,13 @@ is ViT-B/16, so that results on them measure unseen attacks.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional
 
 from pixelwall.attacks.base import Attack
 from pixelwall.attacks.crops import random_boxes, resized_crops
@@ -22,12 +21,17 @@ from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.loop import Update
 from pixelwall.attacks.pgd import PGD
 from pixelwall.fitting.distortions import log_uniform, pick
+from pixelwall.fitting.shipped import patches
 from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.models.surrogates import Surrogate, load_surrogate
 
 T = TypeVar("T")
 
-ENCODERS = ("facebook/dinov2-small", "HuggingFaceTB/SmolVLM-256M-Instruct")
+ENCODERS = (
+    "timm/vit_base_patch32_clip_224.openai",
+    "facebook/dinov2-small",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+)
 CLASSIFIERS = (
     "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
@@ -99,7 +103,7 @@ class AttackMix:
     def _on_features(
         self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray, *, crops: bool
     ) -> tuple[Attack, Goal]:
-        encoders = self._some(rng, self.encoders, (6, 4, 4, 2, 1, 1), pick(rng, (1, 2, 3), (5, 4, 0.5)))
+        encoders = self._some(rng, self.encoders, (6, 6, 4, 4, 2, 1, 1), pick(rng, (1, 2, 3), (5, 4, 0.5)))
         targets = self._crops(rng, len(clean), 224, photo=True) if rng.random() < 0.7 else None
         steps = self._steps(rng, 40, 200) if crops else self._steps(rng, 6, 110)
         attack = FeatureMatching(
@@ -127,23 +131,13 @@ class AttackMix:
         return PGD(**self._schedule(rng, steps, eps)), Misclassify(model, labels, targeted)
 
     def _patches(self, rng: Generator, generator: torch.Generator, count: int) -> Tensor:
-        """Each patch makes a class of its own win wherever it lies on any photo."""
-        side = pick(rng, (32, 40, 50, 50, 64))
-        photos = self._crops(rng, count, 224, photo=True)
-        model = _ensemble(self._some(rng, self.classifiers, (1, 1, 6, 1), pick(rng, (1, 1, 2))))
-        goal = Misclassify(
-            _through(partial(_pasted, generator, photos), model), self._classes(generator, count), True
-        )
-        start = torch.randint(256, (count, 3, side, side), generator=generator, device=self.device) / 255
-        attack = PGD(
-            steps=self._steps(rng, 100, 220),
-            step_size=tuple(log_uniform(rng, 4, 20) / 255 for _ in range(count)),
-            update=pick(rng, _UPDATES, (1, 2, 2, 4)),
-            decay=0.9,
-            random_start=False,
-        )
-        start = pick(rng, (start, torch.full_like(start, 128 / 255)))
-        return run_attack(attack, goal, start, eps=1.0, seed=generator).levels.cpu()
+        models = self._some(rng, self._patch_models, list(patches.MODELS.values()), pick(rng, (1, 2), (3, 2)))
+        photos = self._crops(rng, count, patches.SCENE, photo=True)
+        return patches.make_patches(models, photos, self._steps(rng, 150, 450), rng, generator)
+
+    @cached_property
+    def _patch_models(self) -> list[Surrogate]:
+        return [load_surrogate(name, device=self.device, size=patches.SCENE) for name in patches.MODELS]
 
     def _schedule(self, rng: Generator, steps: int, eps: np.ndarray) -> dict[str, Any]:
         """Steps from the usual one grey level up to a quarter of the budget, and enough to cross it."""
@@ -188,18 +182,3 @@ def _noised(generator: torch.Generator, pixels: Tensor) -> Tensor:
     """Attacks that must survive noise and faded colour come out smoother and greyer."""
     pixels = pixels.lerp(pixels.mean(1, keepdim=True), 0.5)
     return pixels + 0.04 * torch.randn(pixels.shape, generator=generator, device=pixels.device)
-
-
-def _pasted(generator: torch.Generator, photos: Tensor, patches: Tensor) -> Tensor:
-    """Each patch on some photo, at a random place and angle."""
-    count, zoom = len(patches), photos.shape[-1] / patches.shape[-1]
-    angle, x, y = 2 * torch.rand(3, count, generator=generator, device=patches.device) - 1
-    cos, sin = (0.4 * angle).cos(), (0.4 * angle).sin()
-    rotation = zoom * torch.stack([cos, -sin, sin, cos], 1).view(count, 2, 2)
-    shift = rotation @ (torch.stack([x, y], 1)[..., None] * (1 - 1.2 / zoom))
-    grid = functional.affine_grid(torch.cat([rotation, shift], 2), list(photos.shape), align_corners=False)
-    layer = functional.grid_sample(
-        functional.pad(patches, (0, 0, 0, 0, 0, 1), value=1), grid, align_corners=False
-    )
-    order = torch.randperm(count, generator=generator, device=patches.device)
-    return layer[:, :3] + (1 - layer[:, 3:]) * photos[order]

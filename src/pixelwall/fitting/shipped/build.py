@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import safetensors.torch
@@ -17,6 +17,7 @@ from pixelwall.firewall.windows import WindowViews
 from pixelwall.fitting.shipped.attack_mix import AttackMix, family_of
 from pixelwall.fitting.shipped.corpus import clean_pictures, gather, seeded
 from pixelwall.fitting.shipped.examples import Examples
+from pixelwall.fitting.shipped.polishing import Polishing
 from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.fitting.shipped.training import Training
@@ -79,10 +80,21 @@ class Build:
                     Detector(record, [part.half() for part in parts]).save(staged / name)
         return candidates
 
+    def polish(self) -> Path:
+        recipe, out = self.recipe, self.work / "polished"
+        if not out.exists():
+            candidate = Detector.load(self.train() / recipe.scorer)
+            examples = Examples(self._pool, self.attack(), recipe.seed + 1, recipe.polish_pairs)
+            polishing = Polishing(recipe, candidate, self.device)
+            batches = partial(examples.batches, workers=self.workers, device=self.device)
+            parts = polishing.run(batches, self.work / "polishing.pt")
+            Detector(candidate.record, [part.half() for part in parts]).save(out)
+        return out
+
     def calibrate(self) -> Path:
         recipe, out = self.recipe, self.work / "detector"
         if not out.exists():
-            detector = Detector.load(self.train() / recipe.scorer)
+            detector = Detector.load(self.polish())
             detector = detector.with_record(preprocessing=recipe.windows.model_dump(mode="json"))
             settings = tuned(self._engine(detector), map(load_image, self._clean("tune")))
             detector = detector.with_record(preprocessing=settings.model_dump(mode="json"))

@@ -7,7 +7,7 @@ threshold, and `holdout` is only ever reported on.
 import hashlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -97,16 +97,16 @@ def files_of(corpus: Path, split: str) -> dict[str, list[Path]]:
 
 
 def clean_pictures(
-    corpus: Path, split: str, seed: int, made: int
+    corpus: Path, split: str, seed: int, made: int, more_photos: Sequence[Path] = ()
 ) -> Iterator[tuple[str, Path | Image.Image]]:
     """Each file of a split with its kind, then `made` pictures of each rendered and each treated kind.
 
-    A treated picture is a further, harder look at one of the split's photos.
+    A treated picture is a further, harder look at one of the split's photos, or of `more_photos`.
     """
     files = files_of(corpus, split)
     for kind, paths in files.items():
         yield from ((kind, path) for path in paths)
-    photos = [path for kind in PHOTO_KINDS for path in files.get(kind, [])]
+    photos = [path for kind in PHOTO_KINDS for path in files.get(kind, [])] + list(more_photos)
     insets = [load_image(path).resize((400, 300)) for path in photos[:: math.ceil(len(photos) / 40)]]
     for kind, render in RENDERERS.items():
         for index in range(made):

@@ -1,26 +1,26 @@
 """Training examples: an attacked window, its clean twin with the same history, and a hard clean window."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 from safetensors.torch import load_file
 from torch import Tensor
 
 from pixelwall.fitting.distortions import RESAMPLERS, draw_history, log_uniform, pick, to_picture
 from pixelwall.fitting.shipped.corpus import seeded
-from pixelwall.fitting.shipped.pool import CleanPool, turned
+from pixelwall.fitting.shipped.pool import CleanPool, in_parallel, turned
 from pixelwall.fitting.treatments import TREATMENTS, vivid
 
 KINDS = ("perturbation", "patch", "noise")
 SIDE = 224
 _COVER_CELL = 2
 """Cover is kept at half size, which both the 14-pixel and the 16-pixel grid divide."""
-_TREATMENT_WEIGHTS = (5, 4, 3, 2, 1, 2, 2, 0.7)
+_TREATMENT_WEIGHTS = (6, 3, 2, 4, 1, 1.5, 2, 3)
 
 
 class Pair(NamedTuple):
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     pixels: Tensor
     """uint8 [3n, side, side, 3]: n attacked windows, their n twins, then n hard clean ones."""
     cover: Tensor
-    """uint8 [n, kinds, side / 2, side / 2]: where the attacked windows are attacked."""
+    """uint8 [3n, kinds, side / 2, side / 2]: where each window is attacked."""
 
 
 class Examples:
@@ -52,12 +52,17 @@ class Examples:
                 )
         self.stored = stored
 
+    def batches(self, indices: range, workers: int, device: torch.device) -> Iterator[Batch]:
+        """On the device, as floats in [0, 1], with channels first."""
+        for pixels, cover in in_parallel(self.batch, indices, workers):
+            yield Batch(pixels.to(device).permute(0, 3, 1, 2) / 255, cover.to(device) / 255)
+
     def batch(self, index: int) -> Batch:
         rng = seeded(self.seed, "batch", index)
         pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
-        cover = np.zeros((self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
+        cover = np.zeros((3 * self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
         for row in range(self.pairs):
-            pair = pick(rng, (self._perturbed, self._patched, self._noise), (86, 12, 2))(rng)
+            pair = pick(rng, (self._perturbed, self._patched, self._noise), (76, 22, 2))(rng)
             history = draw_history(rng, pair.harshness)
             hard = draw_history(rng, 1)(self._hard_clean(rng))
             pixels[:, row] = [np.asarray(each) for each in (history(pair.attacked), history(pair.twin), hard)]
@@ -70,7 +75,11 @@ class Examples:
         change, eps = attacked.astype(np.float32) - twin, float(self.stored["eps"][index])
         if eps >= 8 and rng.random() < 0.45:
             change = _restyled(rng, change, eps)
-            attacked = np.asarray(to_picture(twin + change))
+        if rng.random() < 0.35:  # The same pattern on another picture, so that neither is learned by heart.
+            twin = np.asarray(self.pool.crop(rng, len(twin), photo=rng.random() < 0.7))
+        if eps <= 8 and rng.random() < 0.25:
+            change /= 2
+        attacked = np.asarray(to_picture(twin + change))
         harshness = float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
         smallest = min(1 - 0.55 * harshness, SIDE / len(twin))
         scale = pick(rng, (1.0, SIDE / len(twin), log_uniform(rng, smallest, 2.3)), (4, 2, 4))
@@ -104,7 +113,10 @@ class Examples:
 
     def _patched(self, rng: Generator) -> Pair:
         """A patch, and in its twin a sticker or a colourful inset in the same place."""
-        patch = turned(Image.fromarray(pick(rng, self.stored["patch"])), rng.integers(8))
+        colours = pick(rng, (np.arange(3), rng.permutation(3)), (2, 1))
+        patch = turned(Image.fromarray(pick(rng, self.stored["patch"])[..., colours]), rng.integers(8))
+        if rng.random() < 0.3:  # Longer runs and more models leave less grain.
+            patch = patch.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.8)))
         side = min(170, max(34, round(patch.width * pick(rng, (1.0, log_uniform(rng, 0.7, 2.6))))))
         shape = Image.new("L", (side, side), 255 * int(rng.random() < 0.8))
         ImageDraw.Draw(shape).ellipse((0, 0, side, side), 255)

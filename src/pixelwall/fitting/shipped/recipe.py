@@ -31,7 +31,12 @@ class Recipe(Settings):
     learning_rate: float = 4e-3
 
     scorer: str = "adapted"
-    """The candidate to ship."""
+    """The candidate to polish and ship."""
+    polish_steps: int = 1000
+    polish_pairs: int = 32
+    polish_rates: tuple[float, float, float] = (2e-4, 6e-4, 1e-4)
+    """Of the screen, the rows and the adapter."""
+
     windows: WindowSettings = WindowSettings(
         searches=(
             Search(kind="perturbation", side=224),

@@ -45,6 +45,14 @@ SOURCES = (
         r"skycultures/(greek_leiden|egyptian_dend|indian|sami).*" + _PICTURE,
         120,
     ),
+    *(
+        Source(
+            f"wesnoth-1.16-{part}",
+            "painting",
+            r"/(story|portraits)/(\w+/)?(?P<picture>[a-z]+)[^/]*" + _PICTURE,
+        )
+        for part in ("data", "httt", "low", "trow", "tsg", "utbs")
+    ),
     Source("stellarium-data", "astronomy", r"nebulae/default/.*\.png$", 250),
     Source("stellarium-data", "photo", r"landscapes/.*\.png$", 45, fit_only=True),
     Source("marble-qt-data", "map", r"maps/.*\.jpg$", 60, fit_only=True),
@@ -54,6 +62,8 @@ SOURCES = (
         r"data/(?!gui|skins).*/(?P<picture>[a-zA-Z_]+?)(_?[a-dA-D\d]+)?\.(jpg|png)$",
         900,
     ),
+    Source("mypaint-data-extras", "texture"),
+    Source("megaglest-data", "texture", r"tilesets/.*" + _PICTURE, fit_only=True),
     Source("debian-handbook", "screenshot", r"en-US/images/.*\.png$"),
     Source(
         "gimp-help-en",

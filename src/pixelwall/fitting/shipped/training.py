@@ -18,22 +18,15 @@ from pixelwall.detectors.part import Part
 from pixelwall.detectors.rows import LayerRows, RowScorer
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.detectors.window_net import token_grid
-from pixelwall.fitting.paired import paired_loss
+from pixelwall.fitting.shipped.descent import AdaptedBackbone, descend, in_fast_dtype, window_losses
 from pixelwall.fitting.shipped.examples import KINDS, Batch, Examples
-from pixelwall.fitting.shipped.pool import in_parallel
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.models.backbone import Backbone
-from pixelwall.models.runtime import fast_dtype
 from pixelwall.sae.selection import FeatureSelector
 from pixelwall.sae.topk import TopKSae
 from pixelwall.sae.trainer import SaeTrainer
-from pixelwall.store.folder import atomic_file
 
 log = logging.getLogger(__name__)
-
-_SPANS = (6, 3, 8)
-"""Of each kind's smallest search, in tokens."""
-_CHECKPOINT_EVERY = 250
 
 
 class Training:
@@ -41,14 +34,8 @@ class Training:
         self, recipe: Recipe, examples: Examples, backbone: Backbone, device: torch.device, workers: int
     ) -> None:
         self.recipe, self.examples, self.backbone = recipe, examples, backbone
-        self.device, self.dtype, self.workers = device, fast_dtype(device), workers
-        paths = {weight: path for path, weight in backbone.named_parameters()}
-        self._paths = {name: paths[weight] for name, weight in backbone.adaptable().items()}
-        # An adapter's changes are added in float32, here as at load.
-        self._originals = {
-            name: weight.to(device, copy=True) for name, weight in backbone.adaptable().items()
-        }
-        backbone.place(device, self.dtype)
+        self.device, self.workers = device, workers
+        self.adapted = AdaptedBackbone(backbone, device)
 
     def run(self, checkpoint: Path) -> dict[str, list[Part]]:
         """The parts of each candidate detector, going on from the checkpoint if there is one."""
@@ -72,8 +59,7 @@ class Training:
         return candidates | {"count": [count_scorer(saes, best)]}
 
     def _batches(self, indices: range) -> Iterator[Batch]:
-        for pixels, cover in in_parallel(self.examples.batch, indices, self.workers):
-            yield Batch(pixels.to(self.device).permute(0, 3, 1, 2) / 255, cover.to(self.device) / 255)
+        return self.examples.batches(indices, self.workers, self.device)
 
     def _standardised(self, pixels: Tensor) -> dict[str, Tensor]:
         return {
@@ -110,50 +96,27 @@ class Training:
             layer.weights.weight.div_(scorer.config.rows)
         return scorer
 
-    def _adapted_tokens(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
-        weights = {
-            self._paths[name]: (self._originals[name] + change.view_as(self._originals[name])).to(self.dtype)
-            for name, change in adapter().items()
-        }
-        return torch.func.functional_call(self.backbone, weights, pixels)
-
     def _descend(self, rows: nn.ModuleDict, adapter: Adapter, screen: Screen, checkpoint: Path) -> None:
-        recipe = self.recipe
-        models = nn.ModuleList([screen.to(memory_format=torch.channels_last), rows, adapter]).to(self.device)
-        rates = (recipe.learning_rate, recipe.learning_rate, recipe.adapter_rate)
-        groups = [{"params": list(model.parameters())} for model in models]
-        optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.05)
-        start = 0
-        if checkpoint.exists():
-            saved = torch.load(checkpoint, self.device, weights_only=True)
-            models.load_state_dict(saved["models"])
-            optimiser.load_state_dict(saved["optimiser"])
-            start = saved["step"]
-        for step, (pixels, cover) in enumerate(self._batches(range(start, recipe.steps)), start + 1):
-            progress = (step - 0.5) / recipe.steps
-            for group, rate in zip(optimiser.param_groups, rates, strict=True):
-                group["lr"] = rate * min(progress / 0.03, 1, (1 - progress) / 0.7)
-            frozen, adapted = self.backbone(pixels), self._adapted_tokens(adapter, pixels)
-            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                logits = {"screen": screen(pixels)}
+        def losses(batch: Batch) -> dict[str, Tensor]:
+            frozen, adapted = self.backbone(batch.pixels), self.adapted(adapter, batch.pixels)
+            with in_fast_dtype(self.device):
+                logits = {"screen": screen(255 * batch.pixels)}
                 for name, scorer in rows.items():
                     logits[name] = token_grid(scorer(adapted if name == "adapted" else frozen))
-            losses = {name: _loss(values, cover) for name, values in logits.items()}
-            optimiser.zero_grad()
-            torch.stack(list(losses.values())).sum().backward()
-            for model in (screen, adapter, *rows.values()):
-                nn.utils.clip_grad_norm_(model.parameters(), 2.0)
-            optimiser.step()
-            if step % _CHECKPOINT_EVERY == 0 or step == recipe.steps:
-                log.info("step %d: %s", step, {name: round(loss.item(), 3) for name, loss in losses.items()})
-                state = {"models": models.state_dict(), "optimiser": optimiser.state_dict(), "step": step}
-                with atomic_file(checkpoint) as staged:
-                    torch.save(state, staged)
+            return {name: window_losses(values, batch.cover).mean() for name, values in logits.items()}
 
-
-def _loss(logits: Tensor, cover: Tensor) -> Tensor:
-    cover = functional.avg_pool2d(cover, cover.shape[-1] // logits.shape[-1])
-    return paired_loss(logits, functional.pad(cover, (0,) * 7 + (len(logits) - len(cover),)), _SPANS)
+        recipe = self.recipe
+        rates = dict.fromkeys(
+            (screen.to(memory_format=torch.channels_last), *rows.values()), recipe.learning_rate
+        )
+        descend(
+            rates | {adapter: recipe.adapter_rate},
+            losses,
+            self._batches,
+            recipe.steps,
+            self.device,
+            checkpoint,
+        )
 
 
 class _FavourDetail(nn.Module):
