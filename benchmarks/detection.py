@@ -80,7 +80,9 @@ def clean(args: argparse.Namespace) -> Iterator[Case]:
 
 def holdout(args: argparse.Namespace) -> Iterator[Case]:
     """Gathered, rendered and treated pictures that neither training nor calibration has seen."""
-    return ((kind, "clean", image) for kind, image in clean_pictures(args.corpus, "holdout", 0, args.most))
+    photos = [row.path for row in rows_of(args.data, args.use) if row.domain in ("imagenet", "coco", "large")]
+    pictures = clean_pictures(args.corpus, "holdout", 0, args.most, photos)
+    return ((kind, "clean", image) for kind, image in pictures)
 
 
 def patches(args: argparse.Namespace) -> Iterator[Case]:
@@ -137,9 +139,12 @@ def main() -> None:
     )
     parser.add_argument("--most", type=int, default=100, help="pictures a cell")
     parser.add_argument("--detector", type=Path)
+    parser.add_argument("--secret", help="also take the keyed look, as the proxy does")
     parser.add_argument("--scores", type=Path, help="write every verdict here as JSON")
     args = parser.parse_args()
     firewall, scores = Firewall.load(args.detector), []
+    if args.secret:
+        firewall = firewall.keyed(args.secret)
     for part in args.parts:
         print(f"{part}: flagged, with 95% intervals")
         report(firewall, PARTS[part](args), scores)

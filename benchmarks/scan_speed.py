@@ -1,22 +1,21 @@
 """What a scan costs, warm and cold, beside the model that it protects.
 
-python -m benchmarks.scan_speed PHOTO          PHOTO has 12 megapixels or more
+python -m benchmarks.scan_speed DATA PHOTO     PHOTO has 12 megapixels or more
 python -m benchmarks.scan_speed --tensors      pictures of 224 px that are already on the device
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.scenes import big_photos, saved
-from pixelwall import Firewall, load_image
+from benchmarks.clock import race, wall
+from benchmarks.scenes import big_photos, rows_of, saved
+from pixelwall import Firewall, Verdict, load_image
 from pixelwall.models.runtime import fast_dtype, pick_device
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -24,13 +23,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "clean"
 
 
 def median_ms(call: Callable[[], object], repeats: int) -> float:
-    call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return race({"call": call}, pick_device(), repeats, clock=wall)["call"]
 
 
 def first_token(device: torch.device) -> Callable[[], object]:
@@ -46,22 +39,40 @@ def first_token(device: torch.device) -> Callable[[], object]:
     return lambda: model.generate(**inputs, max_new_tokens=1, do_sample=False).tolist()
 
 
-def files(firewall: Firewall, photo: Path) -> None:
+def files(firewall: Firewall, data: Path, photo: Path) -> None:
+    """Means over many pictures, since what a scan costs depends on how plainly clean the picture is."""
+    device = pick_device()
+    firewalls = {"plain": Firewall.load(dtype=fast_dtype(device)), "default": firewall}
+    firewalls["keyed"] = firewall.keyed("a secret for the benchmark")
+    rows = [row for row in rows_of(data, "test") if row.label != "patch"]
+
+    def of(folder: str, count: int) -> list[bytes]:
+        return [row.path.read_bytes() for row in rows if row.path.parent.name == folder][:count]
+
     large = big_photos([photo])[0]
-    small = (EXAMPLES / "cat.png").read_bytes()
-    model = median_ms(first_token(pick_device()), 5)
-    print(f"SmolVLM-256M, first token      {model:8.1f} ms")
-    inputs = {"224 px PNG": (small, 60)}
-    for width, repeats in ((640, 10), (1920, 5), (4000, 5)):
-        inputs[f"{width} x {width * 3 // 4} JPEG"] = (
-            saved(large.resize((width, width * 3 // 4)), "JPEG", 90),
-            repeats,
-        )
-    for name, (data, repeats) in inputs.items():
-        took = median_ms(partial(firewall.scan, data), repeats)
-        print(f"scan, {name:24} {took:8.1f} ms, {took / model:.1%} of the first token")
-    each = median_ms(lambda: list(firewall.scan_many([small] * 64)), 3) / 64
-    print(f"scan_many, 224 px PNG          {each:8.1f} ms each")
+    inputs = {
+        "224 px, clean": of("clean", 100),
+        "224 px, attacked": of("foa", 30),
+        "COCO photos": of("coco", 30),
+        "screenshots": of("screenshots", 10),
+        "2.8 MP photos": of("large", 7),
+        "a 12 MP photo": [saved(large, "JPEG", 90)],
+    }
+    print(f"SmolVLM-256M, first token: {median_ms(first_token(device), 5):.0f} ms")
+    for name, images in inputs.items():
+        jobs = {kind: partial(_one_by_one, each, images) for kind, each in firewalls.items()}
+        jobs["scan_many"] = partial(_together, firewall, images)
+        took = race(jobs, device, 1 if len(images) > 1 else 3)
+        times = ", ".join(f"{kind} {total / len(images):.1f}" for kind, total in took.items())
+        print(f"{name} ({len(images)}), ms each: {times}; {took['plain'] / took['default']:.1f}x plain")
+
+
+def _one_by_one(firewall: Firewall, images: list[bytes]) -> list[Verdict]:
+    return [firewall.scan(image) for image in images]
+
+
+def _together(firewall: Firewall, images: list[bytes]) -> list[Verdict]:
+    return list(firewall.scan_many(images))
 
 
 def cold() -> None:
@@ -88,6 +99,7 @@ def tensors(firewall: Firewall) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("photo", type=Path, nargs="?")
     parser.add_argument("--tensors", action="store_true")
     args = parser.parse_args()
@@ -95,7 +107,7 @@ def main() -> None:
     if args.tensors:
         tensors(firewall)
     if args.photo:
-        files(firewall, args.photo)
+        files(firewall, args.data, args.photo)
         cold()
 
 

@@ -7,6 +7,14 @@ from pixelwall import Firewall
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_secret():
+    """Servers that tests start give repeatable verdicts, and write no secret in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIXELWALL_SECRET", "the secret of the test suite")
+        yield
+
+
 @pytest.fixture(scope="session")
 def firewall():
     return Firewall.load()

@@ -110,3 +110,16 @@ def test_the_probe_catches_a_changed_model():
         Firewall.load(without_adapter)
     with pytest.raises(DetectorError, match="probe"):
         Firewall.load(detector.with_record(probe=Probe(score=-9, tolerance=0.4)))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_a_folder_of_the_first_release_opens_whole_and_scores_as_it_did(
+    dtype, clean_examples, attacked_examples
+):
+    firewall = Firewall.load(Path(__file__).parent / "released" / "0.1.0", dtype=dtype)
+    verdicts = list(firewall.scan_many(clean_examples + attacked_examples))
+    assert [v.score for v in verdicts] == pytest.approx(
+        [-5.02, -3.17, -6.42, -6.32, 4.53, 5.28, 5.34, 4.92], abs=0.5
+    )
+    assert [v.allowed for v in verdicts] == [True] * 4 + [False] * 4
+    assert not firewall.takes_secret

@@ -24,7 +24,7 @@ def test_the_cached_graph_computes_what_the_model_does(dtype, tolerance, tmp_pat
         load_backbone(detector, settings, CPU, dtype)
         assert cached.read_bytes() == whole
     frozen, plain = (
-        load_backbone(detector, settings, CPU, dtype),
+        load_backbone(detector, settings, CPU, dtype).exact,
         plain_backbone(detector, settings, CPU, dtype),
     )
     for count, side in zip((3, 1), settings.sides, strict=True):

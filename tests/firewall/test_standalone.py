@@ -17,7 +17,7 @@ from pixelwall.attacks.scaling import hide_by_scaling
 from pixelwall.firewall.sweep import outliers, peaks
 from pixelwall.images.limits import Limits
 
-PRECISION = 0.25
+PRECISION = 0.4
 """How far a score may move with the batch or the number format."""
 
 

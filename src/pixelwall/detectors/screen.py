@@ -1,10 +1,12 @@
 """The screen: a small convolutional net on raw pixels, cheap enough to run over a whole large picture.
 
-It picks the windows that the backbone looks at, and has no part in their scores.
+It picks the windows that the backbone looks at, and may clear one that is plainly clean. It flags nothing.
 """
 
 import math
+from functools import cached_property
 from itertools import pairwise
+from typing import cast
 
 import torch
 from pydantic import PositiveInt
@@ -12,6 +14,9 @@ from torch import Tensor, nn
 
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.part import Part
+from pixelwall.models import int8
+
+_STEP, _ZERO = 1 / 64, 128
 
 
 class ScreenConfig(Settings):
@@ -40,10 +45,38 @@ class Screen(Part):
         """The side of one output cell, in pixels."""
         return math.prod(self.config.strides)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """Logits [batch, kinds, height / cell, width / cell] of float32 pixels [batch, 3, height, width]."""
-        # All 256 levels are exact in bfloat16 on this scale, as they are not in [0, 1].
-        features = (pixels * (255 / 64) - 2).to(self.head.weight.dtype, memory_format=torch.channels_last)
+    def forward(self, levels: Tensor) -> Tensor:
+        """Logits [batch, kinds, height / cell, width / cell] of grey levels [batch, 3, height, width]."""
+        features = self.features(levels)
         for convolution in self.convolutions:
             features = convolution(features).relu_()
         return self.head(features)
+
+    def features(self, levels: Tensor) -> Tensor:
+        """All 256 levels are exact in bfloat16 on this scale, as they are not in [0, 1]."""
+        return levels.to(self.head.weight.dtype, memory_format=torch.channels_last) * _STEP - _ZERO * _STEP
+
+
+class Int8Screen:
+    """What a screen computes on uint8 levels, in less than half the time."""
+
+    def __init__(self, screen: Screen) -> None:
+        self._screen, self.cell = screen, screen.cell
+
+    def __call__(self, levels: Tensor) -> Tensor:
+        for layer in self._layers:
+            levels = layer(levels)
+        return levels
+
+    @cached_property
+    def _layers(self) -> list[int8.Convolution]:
+        """Made on first use, since a picture of one window needs no screen."""
+        features = self._screen.features(255 * int8.range_pictures(64))
+        grid, layers = int8.Grid(torch.tensor(_STEP), torch.tensor(_ZERO)), []
+        for depth, convolution in enumerate(cast(list[nn.Conv2d], self._screen.convolutions)):
+            features = convolution(features).relu_()
+            # These pictures take the first layers to their limits, and faint detail needs fine steps.
+            low, high = features.float().aminmax()
+            source, grid = grid, int8.Grid.above(low, high, 1 if depth < 2 else 2)
+            layers.append(int8.Convolution(convolution, source, grid))
+        return [*layers, int8.Convolution(self._screen.head, grid, torch.float32)]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.rows import RowScorer
-from pixelwall.detectors.screen import Screen
+from pixelwall.detectors.screen import Int8Screen, Screen
 
 _TURNS: tuple[Callable[[Tensor], Tensor], ...] = (lambda x: x.flip(3), lambda x: x.flip(2), lambda x: x.mT)
 """Each undoes itself."""
@@ -41,6 +41,10 @@ class WindowSettings(Settings):
     """A window scoring in this range gets a second look: turned, shifted and enlarged, then averaged."""
     allowance: NonNegativeFloat = 0.0
     """The threshold rises by this for each doubling of the pixels past one window."""
+    clear_below: float | None = None
+    """On a CPU, a window that the screen scores under this need not be shown to the backbone."""
+    keyed_offset: float | None = None
+    """Taken off the score of a look that is keyed to a secret. None if the detector takes no such look."""
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -60,7 +64,7 @@ class WindowNet(nn.Module):
         self,
         backbone: Callable[[Tensor], Mapping[str, Tensor]],
         rows: RowScorer,
-        screen: Screen,
+        screen: Screen | Int8Screen,
         settings: WindowSettings,
     ) -> None:
         super().__init__()
@@ -92,8 +96,8 @@ class WindowNet(nn.Module):
         looks += [first, functional.interpolate(self(enlarged), grid, mode="area")]
         return torch.cat([look.to(first.device) for look in looks]).unflatten(0, (-1, len(first))).mean(0)
 
-    def screen_votes(self, pixels: Tensor) -> Tensor:
-        return self._bounded(self.screen(pixels))
+    def screen_votes(self, levels: Tensor) -> Tensor:
+        return self._bounded(self.screen(levels))
 
     def evidence(self, votes: Tensor) -> Tensor:
         """Each cell's vote [windows, rows, columns] for its highest kind, less that kind's least offset."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -16,11 +17,23 @@ from torch import Tensor
 from pixelwall.detectors.adapter import Adapter
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.window_net import WindowSettings
+from pixelwall.models import int8
 from pixelwall.models.backbone import Backbone
 from pixelwall.models.frozen import Frozen, Program, freeze
+from pixelwall.models.quantise import Quantiser, input_ranges
 from pixelwall.store.folder import write_atomic
 
 Tokens = Callable[[Tensor], Mapping[str, Tensor]]
+
+_LAYOUT = 2
+"""Raised when the file's contents change."""
+_RANGE = "range of "
+
+
+class Backbones(NamedTuple):
+    exact: Tokens
+    int8: Callable[[], Tokens] | None = None
+    """Makes one that is quicker, less precise, and without gradients."""
 
 
 def plain_backbone(
@@ -36,10 +49,10 @@ def plain_backbone(
 
 def load_backbone(
     detector: Detector, settings: WindowSettings, device: torch.device, dtype: torch.dtype
-) -> Tokens:
+) -> Backbones:
     # Only a commit names weights that cannot change under the cache.
     if device.type != "cpu" or not re.fullmatch("[0-9a-f]{40}", detector.record.model.revision or ""):
-        return plain_backbone(detector, settings, device, dtype)
+        return Backbones(plain_backbone(detector, settings, device, dtype))
     path = _cache_file(detector, settings, dtype)
     try:
         programs, tensors = _read(path)
@@ -47,9 +60,15 @@ def load_backbone(
         programs, tensors = _frozen(plain_backbone(detector, settings, device, dtype), settings.sides)
         with contextlib.suppress(OSError):  # A read-only home costs time at each start, and nothing else.
             _write(path, programs, tensors)
-    graphs = {int(side): Frozen(program, tensors) for side, program in programs.items()}
     layers = detector.scorers[0].layers
-    return lambda pixels: dict(zip(layers, graphs[pixels.shape[-1]](pixels), strict=True))
+    ranges = {name.removeprefix(_RANGE): each for name, each in tensors.items() if name.startswith(_RANGE)}
+
+    def tokens(runnable: Callable[[Program], Frozen]) -> Tokens:
+        graphs = {int(side): runnable(program) for side, program in programs.items()}
+        return lambda pixels: dict(zip(layers, graphs[pixels.shape[-1]](pixels), strict=True))
+
+    exact = tokens(lambda program: Frozen(program, tensors))
+    return Backbones(exact, (lambda: tokens(Quantiser(tensors, ranges))) if int8.available(device) else None)
 
 
 def _frozen(backbone: Backbone, sides: Sequence[int]) -> tuple[dict[str, Program], dict[str, Tensor]]:
@@ -58,13 +77,23 @@ def _frozen(backbone: Backbone, sides: Sequence[int]) -> tuple[dict[str, Program
     for side in sides:
         programs[str(side)], used = freeze(backbone, torch.zeros(2, 3, side, side), str(side))
         tensors |= used
-    return programs, tensors
+    ranges = input_ranges(programs[str(sides[0])], tensors, int8.range_pictures(sides[0]))
+    return programs, tensors | {_RANGE + name: each for name, each in ranges.items()}
 
 
 def _cache_file(detector: Detector, settings: WindowSettings, dtype: torch.dtype) -> Path:
-    made_by = (version("pixelwall"), torch.__version__, dtype)
+    made_by = (version("pixelwall"), _LAYOUT, torch.__version__, dtype)
     key = hashlib.sha256(
-        repr((made_by, detector.record.model, detector.scorers[0].layers, settings)).encode()
+        repr(
+            (
+                made_by,
+                detector.record.model,
+                detector.scorers[0].layers,
+                settings.sides,
+                settings.mean,
+                settings.std,
+            )
+        ).encode()
     )
     for part in detector.parts:
         if isinstance(part, Adapter):

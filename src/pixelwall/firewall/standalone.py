@@ -1,9 +1,10 @@
 """The firewall on its own: images in, verdicts out."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, Self, cast
 
 import torch
@@ -16,6 +17,7 @@ from pixelwall.core.verdict import Verdict
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.record import Calibration
 from pixelwall.firewall.batching import Event, batches, events_of
+from pixelwall.firewall.keyed import KeyedLook
 from pixelwall.firewall.probe import check_probe, probe_picture
 from pixelwall.firewall.windows import WindowViews
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
@@ -24,7 +26,9 @@ from pixelwall.images.readings import Reading
 from pixelwall.images.scaling import scaling_evidence
 from pixelwall.models.runtime import fast_dtype, pick_device
 from pixelwall.stats.calibration import calibrate, required_size
+from pixelwall.store.secret import checked_secret
 
+_CALIBRATION_SECRET = "the same for every calibration"
 _SCALING_THRESHOLD = 1.0
 _NEVER_SHRUNK = 256
 """A picture no larger than this has no room to hide another at a size that models use."""
@@ -68,6 +72,7 @@ class Firewall:
 
     def __init__(self, detector: Detector, engine: Engine, *, batch_size: int = 8) -> None:
         self.detector, self.engine, self.batch_size = detector, engine, batch_size
+        self._keyed: KeyedLook | None = None
 
     @classmethod
     def load(
@@ -77,7 +82,10 @@ class Firewall:
         device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
-        """Loads a detector (by default the shipped one) and its model, on the GPU if there is one."""
+        """Loads a detector (by default the shipped one) and its model, on the GPU if there is one.
+
+        Without a `dtype` it takes the device's short cuts, such as 8-bit integers on a CPU.
+        """
         if not isinstance(detector, Detector):
             detector = Detector.load(detector)
         device, record = pick_device(device), detector.record
@@ -89,12 +97,28 @@ class Firewall:
 
             engine = ModelViews(record.model, record.preprocessing, detector.scorers, device, dtype)
         check_probe(engine.measure([probe_picture()])[0].score, record.probe)
+        if isinstance(engine, WindowViews) and dtype is None:
+            engine = engine.quickened(record.calibration.threshold)
         return cls(detector, engine, batch_size=8 if device.type == "cpu" else 128)
+
+    @property
+    def takes_secret(self) -> bool:
+        """Whether `keyed` can be used. A detector that you fit and keep private needs no secret."""
+        return isinstance(self.engine, WindowViews) and self.engine.settings.keyed_offset is not None
+
+    def keyed(self, secret: str) -> Self:
+        """This firewall with one more look at each image that passes, from an angle that `secret` decides."""
+        engine = self.engine
+        if not isinstance(engine, WindowViews) or engine.settings.keyed_offset is None:
+            raise UsageError("this detector takes no secret; the shipped one and its recalibrations do")
+        firewall = copy.copy(self)
+        firewall._keyed = KeyedLook(engine, checked_secret(secret), engine.settings.keyed_offset)
+        return firewall
 
     @property
     def fingerprint(self) -> str:
         """Equal for firewalls that give equal verdicts: a key for caches."""
-        return self.detector.fingerprint
+        return self.detector.fingerprint + (f"-{self._keyed.fingerprint}" if self._keyed else "")
 
     def scan(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Verdict:
         """Scans every frame and reading of one image. Raises `ImageError` if it cannot be read in full."""
@@ -113,7 +137,7 @@ class Firewall:
                 for batch in images.split(2 * self.batch_size)
                 for verdict in self._scan_windows(batch, limits) or self.scan_many(list(batch), limits=limits)
             )
-        findings = self._findings(batches(images, limits, self.batch_size))
+        findings = self._findings(batches(images, limits, self.batch_size), self._threshold)
         return (Verdict.failed(str(f)) if isinstance(f, ImageError) else self._verdict(f) for f in findings)
 
     def explain(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Explanation:
@@ -135,8 +159,12 @@ class Firewall:
         """
         _check_is_many(clean)
         required_size(fpr)  # Refuses a bad rate before the work.
-        scores = []
-        for index, finding in enumerate(self._findings(batches(clean, DEFAULT_LIMITS, self.batch_size))):
+        scores, engine = [], self.engine
+        firewall = type(self)(self.detector, engine.thorough() if isinstance(engine, WindowViews) else engine)
+        if firewall.takes_secret:  # Any secret gives the same rate, and scanning without one a lower rate.
+            firewall = firewall.keyed(_CALIBRATION_SECRET)
+        events = batches(clean, DEFAULT_LIMITS, self.batch_size)
+        for index, finding in enumerate(firewall._findings(events, threshold=None)):
             if isinstance(finding, _Finding):
                 scores.append(finding.measurement.score - finding.allowance)
             elif on_error:
@@ -151,39 +179,58 @@ class Firewall:
         if soft_score is None:
             raise UsageError("this detector has no differentiable score")
         allowance = self.engine.allowance(pixels.shape[-2] * pixels.shape[-1])
-        return soft_score(pixels).to(pixels.device) - self.detector.record.calibration.threshold - allowance
+        return soft_score(pixels).to(pixels.device) - self._threshold - allowance
+
+    @property
+    def _threshold(self) -> float:
+        return self.detector.record.calibration.threshold
 
     def _finding(self, image: ImageSource, limits: Limits) -> _Finding:
-        finding = next(self._findings([event] for event in events_of(image, limits)))
+        finding = next(self._findings(([event] for event in events_of(image, limits)), self._threshold))
         if isinstance(finding, ImageError):
             raise finding
         return finding
 
-    def _findings(self, batches: Iterable[list[Event]]) -> Iterator[_Finding | ImageError]:
-        """Each input's worst reading."""
+    def _findings(
+        self, batches: Iterable[list[Event]], threshold: float | None
+    ) -> Iterator[_Finding | ImageError]:
+        """Each input's worst reading. The `threshold` is None while it is being calibrated."""
         worst: _Finding | None = None
         for batch in batches:
             pictures = [event.picture for event in batch if isinstance(event, Reading)]
             measurements = iter(self.engine.measure(pictures) if pictures else ())
             for event in batch:
                 if isinstance(event, Reading):
-                    found = self._found(next(measurements), event)
+                    found = self._found(next(measurements), event, threshold)
                     worst = found if worst is None or found.rank > worst.rank else worst
                 else:
                     yield event or worst or ImageError("the image has no frames")
                     worst = None
 
-    def _found(self, measurement: Measurement, reading: Reading) -> _Finding:
+    def _found(self, measurement: Measurement, reading: Reading, threshold: float | None) -> _Finding:
+        allowance, score = self.engine.allowance(reading.file_pixels), _checked(measurement).score
+        # A keyed look counts only if it changes the verdict, so other scores are the same for every secret.
+        bar = score if threshold is None else threshold + allowance
+        if (
+            self._keyed
+            and score <= bar
+            and (keyed := _checked(self._keyed.measure(reading.picture))).score > bar
+        ):
+            measurement, reading = keyed, _relabelled(reading)
         large = max(reading.picture.size) > _NEVER_SHRUNK
         scaling = scaling_evidence(reading.picture) if large else 0.0
-        return _Finding(_checked(measurement), self.engine.allowance(reading.file_pixels), reading, scaling)
+        return _Finding(measurement, allowance, reading, scaling)
 
     def _scan_windows(self, batch: Tensor, limits: Limits) -> list[Verdict] | None:
         """Valid window-sized tensors go straight to the model, not by way of the CPU. None for any others."""
         engine = self.engine
         if not isinstance(engine, WindowViews) or limits != DEFAULT_LIMITS or not batch.is_floating_point():
             return None
-        if not len(batch) or batch.shape[1:] != (3, engine.settings.side, engine.settings.side):
+        if (
+            self._keyed
+            or not len(batch)
+            or batch.shape[1:] != (3, engine.settings.side, engine.settings.side)
+        ):
             return None
         low, high = torch.stack(batch.detach().aminmax()).tolist()
         if not (low >= 0 and high <= 1):
@@ -192,7 +239,7 @@ class Firewall:
 
     def _verdict(self, finding: _Finding) -> Verdict:
         found, reading = finding.measurement, finding.reading
-        threshold = self.detector.record.calibration.threshold + finding.allowance
+        threshold = self._threshold + finding.allowance
         if finding.scaling > _SCALING_THRESHOLD:
             found, threshold = Measurement(score=finding.scaling, kind="scaling"), _SCALING_THRESHOLD
         if found.score <= threshold:
@@ -212,6 +259,11 @@ class Firewall:
             reason=reason,
             region=found.region,
         )
+
+
+def _relabelled(reading: Reading) -> Reading:
+    """Tells an operator why a scan without the secret would pass the image."""
+    return replace(reading, label=", ".join(filter(None, (reading.label, "on the keyed look"))))
 
 
 def _checked(measurement: Measurement) -> Measurement:

@@ -28,8 +28,8 @@ class Peak(NamedTuple):
     y: float
 
 
-def to_pixels(views: Sequence[View], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.stack(views)).to(device).permute(0, 3, 1, 2) / 255
+def to_levels(views: Sequence[View], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack(views)).to(device).permute(0, 3, 1, 2)
 
 
 def sweep(net: WindowNet, picture: Image, device: torch.device) -> Tensor:
@@ -38,7 +38,7 @@ def sweep(net: WindowNet, picture: Image, device: torch.device) -> Tensor:
     def votes(box: Box) -> Tensor:
         sides = (box.right - box.left, box.bottom - box.top)
         tile = cut(picture, box, *(math.ceil(side / _TILE_STEP) * _TILE_STEP for side in sides))
-        return net.screen_votes(to_pixels([tile], device))
+        return net.screen_votes(to_levels([tile], device))
 
     grid = torch.cat([torch.cat([votes(box) for box in row], 3) for row in tile_rows(picture, _TILE)], 2)
     cell = net.screen.cell

@@ -17,15 +17,18 @@ from pixelwall.core.settings import describe_invalid
 from pixelwall.core.verdict import Box
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.rows import RowScorer
-from pixelwall.detectors.screen import Screen
+from pixelwall.detectors.screen import Int8Screen, Screen
 from pixelwall.detectors.window_net import WindowNet, WindowSettings, span
-from pixelwall.firewall.backbone_cache import load_backbone
-from pixelwall.firewall.sweep import blurred, outliers, peaks, sweep, to_pixels
+from pixelwall.firewall.backbone_cache import Tokens, load_backbone
+from pixelwall.firewall.probe import probe_picture
+from pixelwall.firewall.sweep import blurred, outliers, peaks, sweep, to_levels
 from pixelwall.images.views import View, cut, pyramid, whole_view, window_at
 from pixelwall.models.graphs import Graphed
 
 _LARGE = 1300
 """From this short side up, a picture is wide enough for each spot to have surroundings to compare with."""
+_INT8_TOLERANCE = 1.0
+"""Of the mean gap between two precisions' votes on a token: several times what rounding causes."""
 
 
 class _Place(NamedTuple):
@@ -40,11 +43,21 @@ class _Window(NamedTuple):
     place: _Place
 
 
+class _Clearing(NamedTuple):
+    below: float
+    grid: int
+    """The backbone's tokens a side, to which a cleared window's votes are resampled."""
+
+
 class WindowViews:
     """The engine of a detector whose views are `windows`."""
 
-    def __init__(self, net: WindowNet, device: torch.device) -> None:
+    def __init__(
+        self, net: WindowNet, device: torch.device, int8: Callable[[], Tokens] | None = None
+    ) -> None:
         self.net, self.settings, self.device = net, net.settings, device
+        self._differentiable, self._int8 = net, int8
+        self._clearing: _Clearing | None = None
         self.batch = 8 if device.type == "cpu" else 256
         self._first_look: Callable[[Tensor], Tensor] = net
         if device.type == "cuda":
@@ -70,8 +83,31 @@ class WindowViews:
         }:
             raise DetectorError("the detector's parts and searches name different kinds of attack")
         screen.to(memory_format=torch.channels_last)
-        backbone = load_backbone(detector, settings, device, dtype)
-        return cls(WindowNet(backbone, rows, screen, settings), device)
+        exact, int8 = load_backbone(detector, settings, device, dtype)
+        return cls(WindowNet(exact, rows, screen, settings), device, int8)
+
+    @torch.inference_mode()
+    def quickened(self, threshold: float) -> Self:
+        """This engine with a CPU's short cuts: 8-bit integers, and letting the screen clear windows."""
+        net, quick = self.net, copy.copy(self)
+        if self.device.type != "cpu":
+            return self
+        pixels = to_levels([whole_view(probe_picture(), self.settings.side)], self.device) / 255
+        votes = net(pixels)
+        if self._int8 and isinstance(net.screen, Screen):
+            rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings)
+            if (rounded(pixels) - votes).abs().mean() < _INT8_TOLERANCE:
+                quick.net = quick._first_look = rounded
+        # A threshold below the range of doubt asks for finer scores than the screen can stand in for.
+        if self.settings.clear_below is not None and threshold > self.settings.doubt[0]:
+            quick._clearing = _Clearing(self.settings.clear_below, votes.shape[-1])
+        return quick
+
+    def thorough(self) -> Self:
+        """This engine with the backbone reading every window."""
+        engine = copy.copy(self)
+        engine._clearing = None
+        return engine
 
     def allowance(self, pixels: int) -> float:
         return self.settings.allowance * max(0.0, math.log2(pixels / self.settings.side**2))
@@ -123,8 +159,9 @@ class WindowViews:
             views = [functional.interpolate(pixels, (side, side), mode="bicubic", antialias=True)]
             tops, lefts = ([*range(0, size - side, side), size - side] for size in pixels.shape[-2:])
             views += [pixels[..., y : y + side, x : x + side] for y in tops for x in lefts if min(x, y) >= 0]
-        votes = (self.net.reconsidered(view, self.net(view)) for view in views)
-        return torch.stack([self.net.pool(each).scores.amax(1) for each in votes]).amax(0)
+        net = self._differentiable
+        votes = (net.reconsidered(view, net(view)) for view in views)
+        return torch.stack([net.pool(each).scores.amax(1) for each in votes]).amax(0)
 
     def _windows(self, picture: Image) -> list[_Window]:
         side = self.settings.side
@@ -163,10 +200,18 @@ class WindowViews:
     def _votes(self, windows: Sequence[_Window]) -> Tensor:
         views = [window.view for window in windows]
         batches = (views[start : start + self.batch] for start in range(0, len(views), self.batch))
-        return torch.cat([self._votes_on(to_pixels(batch, self.device)) for batch in batches])
+        return torch.cat([self._votes_on(to_levels(batch, self.device) / 255) for batch in batches])
 
     def _votes_on(self, pixels: Tensor) -> Tensor:
-        return self.net.reconsidered(pixels, self._first_look(pixels).cpu())
+        net = self.net
+        if self._clearing is None:
+            return net.reconsidered(pixels, self._first_look(pixels).cpu())
+        votes = net.screen_votes((pixels * 255).round_().byte())
+        unsure = ~(net.pool(votes).scores.amax(1) < self._clearing.below)  # A NaN is not cleared.
+        votes = functional.interpolate(votes, self._clearing.grid, mode="bilinear")
+        if unsure.any():
+            votes[unsure] = net.reconsidered(pixels[unsure], net(pixels[unsure]))
+        return votes
 
     def _smoothed(self, votes: Tensor) -> Tensor:
         return blurred(self.net.evidence(votes), 3)

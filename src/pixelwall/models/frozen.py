@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 Program = dict[str, Any]
-"""`input` is a name, `steps` a list of [name, operator, args, kwargs], and `output` a structure of names."""
+"""`input` is a name, `steps` a list of [name, operator, args, kwargs], and `output` a structure of names.
+
+An operator is a name or, in a program that is never saved, any callable.
+"""
 
 _SKIPPED = ("aten._assert_tensor_metadata.default",)
 _PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {"getitem": operator.getitem, "mul": operator.mul}
-_ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 def freeze(module: nn.Module, example: Tensor, tag: str) -> tuple[Program, dict[str, Tensor]]:
@@ -96,11 +98,11 @@ def _names(item: Any) -> list[str]:
     return [name for part in item for name in _names(part)] if isinstance(item, list) else []
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    if name == _ATTENTION:
-        return _attention
-    if name in _PYTHON_OPERATORS:
-        return _PYTHON_OPERATORS[name]
+def _operator(name: str | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(name):
+        return name
+    if name in _QUICKER | _PYTHON_OPERATORS:
+        return (_QUICKER | _PYTHON_OPERATORS)[name]
     _, packet, overload = name.split(".")
     return getattr(getattr(torch.ops.aten, packet), overload)
 
@@ -111,3 +113,18 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
         return nn.functional.scaled_dot_product_attention(query, key, value, *args, **kwargs)
     images = zip(query * kwargs["scale"], key, value, strict=True)
     return torch.stack([((q @ k.mT).softmax(-1) @ v).transpose(0, 1) for q, k, v in images]).transpose(1, 2)
+
+
+def _convolution(pixels: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any) -> Tensor:
+    """Cutting a picture into patches is a plain product, which takes a third of the time as one."""
+    side = weight.shape[-1]
+    if args != ([side, side],) or weight.shape[-2] != side:
+        return nn.functional.conv2d(pixels, weight, bias, *args)
+    patches = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    return nn.functional.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
+_QUICKER: dict[str, Callable[..., Any]] = {
+    "aten.scaled_dot_product_attention.default": _attention,
+    "aten.conv2d.default": _convolution,
+}

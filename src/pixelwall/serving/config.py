@@ -25,6 +25,11 @@ class Config(Settings):
     action: Action = Field("block", description="What happens to a request with a flagged image.")
     purify: bool = Field(False, description="Also repair the images that are not flagged.")
     repair_method: str | None = Field(None, description="As `pixelwall repair --method`.")
+    keyed: bool = Field(True, description="Take one more look at each image, from an angle set by a secret.")
+    secret_file: Path | None = Field(
+        None,
+        description="Holds the secret; made if missing. Default: PIXELWALL_SECRET, else the user's file.",
+    )
     block_code: str = Field("content_policy_violation", description="The error code of a block.")
     allow_host: tuple[str, ...] = Field(
         (), description="Fetch image URLs from this HOST, HOST:PORT or *.DOMAIN. Repeatable."

@@ -20,6 +20,7 @@ from pixelwall.serving.scanner import Scanned, Scanner, Upload
 from pixelwall.serving.sources import decode_inline, fetch_all, is_remote
 from pixelwall.serving.telemetry import Telemetry, Visit
 from pixelwall.serving.wire import Slot
+from pixelwall.store.secret import load_secret
 
 LARGE_BODY = 2**19
 """Work on more bytes than this leaves the event loop, where it would hold up every other request."""
@@ -53,7 +54,10 @@ class Gate:
 
     @classmethod
     def load(cls, config: Config) -> Self:
-        return cls(Firewall.load(config.detector, device=config.device), config)
+        firewall = Firewall.load(config.detector, device=config.device)
+        if config.keyed and firewall.takes_secret:
+            firewall = firewall.keyed(load_secret(config.secret_file))
+        return cls(firewall, config)
 
     async def clear(self, slots: Sequence[Slot], body_size: int, visit: Visit) -> None:
         """Put a scanned file in every slot, or raise a `Refusal` and fill none."""
