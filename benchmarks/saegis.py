@@ -26,6 +26,7 @@ from pixelwall.fitting.evidence import ActivationCache, Evidence
 from pixelwall.fitting.methods import METHODS
 from pixelwall.fitting.options import FitOptions, saes_for
 from pixelwall.fitting.own_attacks import look_alikes
+from pixelwall.fitting.textures import textured
 from pixelwall.images.load import load_image
 from pixelwall.images.manifest import read_manifest
 from pixelwall.models.adapter import Activations
@@ -90,11 +91,15 @@ def main() -> None:
         name: str, source: str, targets: Sequence[str], scorer: Scorer, fixed: float | None = None
     ) -> None:
         found = {kind: scores(scorer, test[kind]) for kind in ("clean", *targets)}
-        thresholds = (
-            {"": fixed}
-            if fixed is not None
-            else {part: calibrate(values, FPR).threshold for part, values in scores(scorer, held_out).items()}
-        )
+        if fixed is None:
+            rules = {part: calibrate(values, FPR) for part, values in scores(scorer, held_out).items()}
+            floor = METHODS[name].least_threshold
+            thresholds = {
+                part: rule.threshold if floor is None else max(rule.threshold, floor)
+                for part, rule in rules.items()
+            }
+        else:
+            thresholds = {"": fixed}
         for (part, threshold), target in itertools.product(thresholds.items(), targets):
             attacked, clean = (found[kind][part] for kind in (target, "clean"))
             result = Confusion.of(
@@ -125,12 +130,16 @@ def main() -> None:
             negatives += cached(
                 "look-alikes", look_alikes(pictures("clean", "train")[:LOOK_ALIKES], 0), layers
             )
+            negatives += cached("clean-textured", textured(pictures("clean", "train"), 0), layers)
         elif name.startswith(("saegis", "reconstruction")):
             options = shared = dataclasses.replace(
                 plain, saes={**shared.saes, **saes_for(clean, layers, shared)}
             )
         for source, targets in PROTOCOLS.items() if method.needs_attacks else [("foa", tuple(PROTOCOLS))]:
-            scorer = method.fit(Evidence(clean=negatives, attacked=dev[source]), layers, options)
+            attacked = list(dev[source])
+            if method.wants_look_alikes:
+                attacked += cached(f"{source}-textured", textured(pictures(source, "dev"), 0), layers)
+            scorer = method.fit(Evidence(clean=negatives, attacked=attacked), layers, options)
             report(name, source if method.needs_attacks else "clean only", targets, scorer)
     if args.detector:
         detector = Detector.load(args.detector)

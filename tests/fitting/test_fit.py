@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.svm import SVC
 from typer.testing import CliRunner
 
@@ -12,7 +14,8 @@ from pixelwall.detectors.detector import Detector
 from pixelwall.fitting.evidence import Evidence
 from pixelwall.fitting.methods import METHODS
 from pixelwall.fitting.options import FitOptions
-from pixelwall.fitting.recipe import Recipe, fit
+from pixelwall.fitting.recipe import Recipe, _threshold, fit
+from pixelwall.fitting.textures import textured
 from pixelwall.sae.trainer import SaeConfig
 from tests.models.tiny import folder_of, noisy, smooth, tiny
 
@@ -51,6 +54,25 @@ def test_every_method_saves_a_detector_that_scans(method, tmp_path):
     else:
         pixels = torch.rand(2, 3, 40, 40, requires_grad=True)
         assert torch.autograd.grad(firewall.soft_margin(pixels).sum(), pixels)[0].abs().sum() > 0
+
+
+def test_plain_clean_images_cannot_pull_the_refined_threshold_under_its_boundary():
+    scores = [-3 + n / 100 for n in range(20)]
+    floored, plain = (_threshold(scores, Recipe(method=name, fpr=0.1)) for name in ("refined", "saegis"))
+    assert (floored.threshold, floored.above, floored.interval) == (0, 0, (0, plain.interval[1]))
+    assert plain.threshold == scores[-2]
+    assert _threshold([score + 5 for score in scores], Recipe(fpr=0.1)).threshold == scores[-2] + 5
+
+
+def test_both_classes_get_the_same_textures_and_a_perturbation_survives_them():
+    plain = Image.new("RGB", (60, 40), (120, 120, 120))
+    signs = np.indices((40, 60, 3)).sum(0) % 2 * 16 - 8
+    clean, attacked = (
+        np.asarray(next(textured([picture], 0)), int)
+        for picture in (plain, Image.fromarray((120 + signs).astype(np.uint8)))
+    )
+    assert clean.std((0, 1)).min() > 10
+    assert (attacked - clean == signs).mean() > 0.9
 
 
 def test_one_command_makes_its_own_attacks_and_the_result_serves_every_command(folders, tmp_path):

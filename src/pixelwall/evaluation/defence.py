@@ -52,6 +52,8 @@ class Defence:
     """[B]: higher is more suspect."""
     threshold: float | None = None
     """Flag scores above this. By default it is set on the `calibrate` split, at the config's `fpr`."""
+    least_threshold: float | None = None
+    """A floor for the threshold that the `calibrate` split gives."""
     fpr: float | None = None
     """The false-alarm rate that `threshold` was set for."""
     soft_score: OnPixels | None = None
@@ -106,6 +108,8 @@ class DefenceSpec(Settings):
 
     learns: ClassVar[bool] = True
     """False if `build` reads no images, so that all studies can share its results."""
+    uses_shipped_weights: ClassVar[bool] = True
+    """False if its results stay valid when the package's own weights are rebuilt."""
 
     @abstractmethod
     def build(self, source: Source) -> Defence:

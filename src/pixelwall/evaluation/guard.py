@@ -29,6 +29,7 @@ class Traits(NamedTuple):
     threshold: float | None
     fpr: float | None
     features: dict[str, list[int]]
+    least_threshold: float | None = None
 
 
 class Guard:
@@ -48,7 +49,8 @@ class Guard:
             }
             data_sets = [lab.data(name).learned_from for name in (data, *spec.reads())]
             learned = [data_sets, list(attacks), identity(made)]
-        self.key = digest(identity(spec), shipped_weights(), lab.config.seed, parts, learned)
+        weights = spec.uses_shipped_weights and shipped_weights()
+        self.key = digest(identity(spec), weights, lab.config.seed, parts, learned)
         self.source = Source(lab, data, tuple(attacks), lab.cache.place("defences", self.key), defaults)
 
     @cached_property
@@ -69,7 +71,13 @@ class Guard:
             features = {name: list(indices) for name, indices in built.features.items()}
             has_gradient = built.soft_score is not None
             return Traits(
-                built.score is not None, built.repairs, has_gradient, built.threshold, built.fpr, features
+                built.score is not None,
+                built.repairs,
+                has_gradient,
+                built.threshold,
+                built.fpr,
+                features,
+                built.least_threshold,
             )
 
         return Traits(*self.lab.cache.value("traits", self.key, describe))
@@ -91,7 +99,8 @@ class Guard:
         if config.threshold == "interpolated":
             return interpolated_quantile(self.scores(clean), config.fpr)
         check_size(len(clean), config.fpr)
-        return calibrate(self.scores(clean), config.fpr).threshold
+        threshold, floor = calibrate(self.scores(clean), config.fpr).threshold, self.traits.least_threshold
+        return threshold if floor is None else max(threshold, floor)
 
     @property
     def calibrated_key(self) -> list[Any]:

@@ -25,7 +25,9 @@ class Method:
     """The layers read unless others are named."""
     needs_attacks: bool = True
     wants_look_alikes: bool = False
-    """Whether noisy, sharpened and other textured copies of the clean images join them."""
+    """Whether noisy and sharpened copies join the clean images, and textured copies join both classes."""
+    least_threshold: float | None = None
+    """A floor for the calibrated threshold, which very plain clean images would set far too low."""
     reads_attention: bool = False
     """Whether its layers are `probe:` questions."""
     repairs: Callable[[Adapter, Iterable[Image], FitOptions], Sequence[Part]] = lambda *_: ()
@@ -49,7 +51,7 @@ def early_layers(adapter: Adapter) -> tuple[str, ...]:
 
 
 METHODS: dict[str, Method] = {
-    "refined": Method(fit=fit_refined, layers=early_layers, wants_look_alikes=True),
+    "refined": Method(fit=fit_refined, layers=early_layers, wants_look_alikes=True, least_threshold=0),
     "saegis": Method(fit=published.fit_count, layers=paper_layers),
     "saegis-before-topk": Method(fit=published.fit_count_before_top_k, layers=paper_layers),
     "dense": Method(fit=published.fit_dense, layers=last_layer),
@@ -62,6 +64,7 @@ METHODS: dict[str, Method] = {
         fit=fit_refined,
         layers=early_layers,
         wants_look_alikes=True,
+        least_threshold=0,
         repairs=lambda adapter, clean, options: fit_eigenshield(
             adapter, clean, RbnsConfig(seed=options.seed)
         ),

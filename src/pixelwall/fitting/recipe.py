@@ -17,7 +17,7 @@ from pixelwall.detectors.record import Calibration, DetectorRecord, ModelRecord,
 from pixelwall.firewall.model_views import ModelViews
 from pixelwall.firewall.probe import make_probe, probe_picture
 from pixelwall.firewall.standalone import Firewall
-from pixelwall.fitting import own_attacks
+from pixelwall.fitting import own_attacks, textures
 from pixelwall.fitting.evidence import ActivationCache, Evidence
 from pixelwall.fitting.gating import recipe as gating
 from pixelwall.fitting.methods import GATING, Method, find_method
@@ -177,7 +177,7 @@ def _gather(
         )
 
     refining, seed = find_method(recipe.method).wants_look_alikes, recipe.options.seed
-    pairs = list(own_attacks.with_variants(pairs, seed)) if refining else pairs
+    originals, pairs = pairs, list(own_attacks.with_variants(pairs, seed)) if refining else pairs
     # Twins go first in both caches, so that they draw the same tiles.
     add("attacked", (pair.attacked for pair in pairs), "attacks", len(pairs))
     add("clean", (pair.clean for pair in pairs), "their clean twins", len(pairs))
@@ -193,6 +193,10 @@ def _gather(
             "noisy look-alikes",
             len(some),
         )
+        for name, given in (("clean", clean), ("attacked", attacked)):
+            sources = [getattr(pair, name) for pair in originals] or given
+            copies = textures.textured(observer.quiet().pictures(sources), seed)
+            add(name, copies, f"textured copies of {name} images", min(len(sources), textures.MOST))
     return Evidence(**caches)
 
 
@@ -215,12 +219,22 @@ def _calibrate(
             observer.failed(source, ImageError(verdict.reason))
         else:
             scores.append(verdict.score)
-    calibration = asdict(calibrate(scores, recipe.fpr))
-    if recipe.paper_threshold:
-        threshold = interpolated_quantile(scores, recipe.fpr)
-        above = Rate.of([score > threshold for score in scores])
-        calibration |= {"threshold": threshold, "above": above.hits, "interval": above.interval}
+    calibration = _threshold(scores, recipe)
     # Another precision or device moves a score by a few hundredths of itself, or of the clean scores' spread.
     probe = make_probe(engine)
     probe = Probe(score=probe.score, tolerance=max(probe.tolerance, 0.5 * statistics.pstdev(scores)))
-    return Firewall(draft.with_record(calibration=Calibration(**calibration), probe=probe), engine)
+    return Firewall(draft.with_record(calibration=calibration, probe=probe), engine)
+
+
+def _threshold(scores: Sequence[float], recipe: Recipe) -> Calibration:
+    rule = calibrate(scores, recipe.fpr)
+    floor = None if recipe.method == GATING else find_method(recipe.method).least_threshold
+    if recipe.paper_threshold:
+        threshold = interpolated_quantile(scores, recipe.fpr)
+        above = Rate.of([score > threshold for score in scores])
+        rule = replace(rule, threshold=threshold, above=above.hits, interval=above.interval)
+    elif floor is not None and floor > rule.threshold:
+        # A higher threshold flags no more, so the interval's upper end still holds.
+        over = sum(score > floor for score in scores)
+        rule = replace(rule, threshold=floor, above=over, interval=(0, rule.interval[1]))
+    return Calibration(**asdict(rule))

@@ -46,7 +46,25 @@ def fit_refined(evidence: Evidence, layers: Sequence[str], options: FitOptions) 
         )
         start = _selected_rows(clean, attacked, scorer.config.rows, options)
         rows.load_state_dict(_refine(start, clean, attacked, options.seed))
+    _centre(scorer, evidence)
     return scorer
+
+
+@torch.no_grad()
+def _centre(scorer: RowScorer, evidence: Evidence) -> None:
+    """Moves the score 0 to the middle of the gap between the classes, less the worst tenth of each.
+
+    Clean scores bunch up under the training boundary and attacked ones spread far above it, so that boundary
+    leaves no room for pictures that are busier than any seen.
+    """
+    clean, attacked = (
+        torch.stack(
+            [scorer.score({name: image[name].cpu() for name in scorer.layers}).max() for image in images]
+        )
+        for images in (evidence.clean, evidence.attacked)
+    )
+    for rows in scorer.per_layer:
+        rows.get_parameter("weights.bias").sub_((clean.quantile(0.9) + attacked.quantile(0.1)) / 2)
 
 
 def _standardised(tokens: Tensor) -> Tensor:

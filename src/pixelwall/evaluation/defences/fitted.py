@@ -1,10 +1,12 @@
 """Any method of `pixelwall fit`, fitted on the study's own split from cached activations."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
+from PIL.Image import Image
 from pydantic import Field, JsonValue, PositiveInt, model_validator
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
@@ -24,6 +26,7 @@ from pixelwall.fitting.evidence import Evidence
 from pixelwall.fitting.methods import find_method
 from pixelwall.fitting.options import FitOptions, saes_for
 from pixelwall.fitting.own_attacks import look_alikes
+from pixelwall.fitting.textures import MOST, textured
 from pixelwall.models.attention import PROBE_PREFIX
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.sae.files import load_saes, save_saes
@@ -51,6 +54,8 @@ class Fitted(DefenceSpec):
     """The data set on whose `fit` split SAEs are trained. By default, the one that it is fitted on."""
     saes: str | None = None
     """A folder of trained SAEs, to use instead."""
+
+    uses_shipped_weights: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:
@@ -87,6 +92,7 @@ class Fitted(DefenceSpec):
 
         return Defence(
             score=score,
+            least_threshold=find_method(self.method).least_threshold,
             score_images=score_images,
             soft_score=None if find_method(self.method).reads_attention else lambda x: engine().soft_score(x),
             features=self._selected(scorer, source),
@@ -105,11 +111,17 @@ class Fitted(DefenceSpec):
                 f"attacked = {self.attacked}, but {short[0]} has {len(attacks[short[0]])} to fit on"
             )
         usual = reader.each(clean, layers)
-        if method.wants_look_alikes:
-            usual += reader.each(_look_alikes(source, clean), layers)
         attacked = [
             item for images in attacks.values() for item in reader.each(images, layers)[: self.attacked]
         ]
+        if method.wants_look_alikes:
+            some = Images(clean[-max(1, int(len(clean) * _LOOK_ALIKE_SHARE)) :])
+            usual += reader.each(_copies(source, look_alikes, some), layers)
+            for found, images in [
+                (usual, clean[:]),
+                *((attacked, each[: self.attacked]) for each in attacks.values()),
+            ]:
+                found += reader.each(_copies(source, textured, Images(images[:MOST])), layers)
         options = FitOptions(sae=self.sae, features=self.features, device=source.device, seed=lab.config.seed)
         if self.method in _SAE_METHODS:
             options = replace(
@@ -155,12 +167,15 @@ class Fitted(DefenceSpec):
         Detector(record, [scorer.cpu()]).save(folder)
 
 
-def _look_alikes(source: Source, clean: Images) -> Images:
-    some, seed = Images(clean[-max(1, int(len(clean) * _LOOK_ALIKE_SHARE)) :]), source.lab.config.seed
+def _copies(
+    source: Source, change: Callable[[Iterable[Image], int], Iterable[Image]], images: Images
+) -> Images:
+    """`images` as `change` leaves them, kept in the cache."""
+    seed = source.lab.config.seed
 
     def make(folder: Path) -> None:
-        for row, picture in enumerate(look_alikes(some.pictures(), seed)):
+        for row, picture in enumerate(change(images.pictures(), seed)):
             picture.save(folder / f"{row}.png", compress_level=1)
 
-    folder = source.lab.cache.folder("look-alikes", [some.digests, seed], make)
-    return Images(Sample(path=folder / f"{row}.png", picture=each.picture) for row, each in enumerate(some))
+    folder = source.lab.cache.folder("look-alikes", [change.__name__, images.digests, seed], make)
+    return Images(Sample(path=folder / f"{row}.png", picture=each.picture) for row, each in enumerate(images))
