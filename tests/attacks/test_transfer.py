@@ -21,8 +21,10 @@ TRANSFER = [
     ("feature-matching", {}),
     ("feature-matching", {"features": "tokens", "crop": (0.7, 1), "update": "adam"}),
     ("m-attack", {"update": "raw-momentum", "decay": 0.9}),
+    ("m-attack", {"target_crops": 0}),
     ("foa", {"clusters": 3}),
-    ("foa", {"weighting": "whole-image", "normalise_over": "channels", "clusters": 99}),
+    ("foa", {"clusters": 3, "take_turns": False, "target_crops": 0, "repel": 0}),
+    ("foa", {"weighting": "whole-image", "normalise_over": "channels", "clusters": 99, "take_turns": False}),
     ("ssa-cwa", {"samples": 2}),
     ("mim", {}),
 ]
@@ -62,6 +64,20 @@ def test_no_step_waits_for_the_device_or_leaves_it(name, settings):
     attack, task = make_attack(name, settings | {"steps": 2}), Task(goal, Region.around(clean, 0.1), seeded())
     with torch.no_grad():
         assert (attack.search if name in ("cw", "fab") else attack.propose)(task).is_meta
+
+
+@pytest.mark.parametrize(("preset", "passes"), [("quick", (3, 4 + 1)), ("paper", (6, 6))])
+def test_turns_and_kept_target_crops_save_passes(encoders, preset, passes):
+    calls = []
+
+    def counted(pixels):
+        calls.append(pixels.requires_grad)
+        return encoders[0](pixels)
+
+    goal = MatchFeatures([counted, encoders[1]], CLEAN, TARGETS)
+    attack = make_attack("m-attack", {"steps": 6}, preset)
+    attack.propose(Task(goal, Region.around(CLEAN, 0.1), seeded()))
+    assert (calls.count(True), calls.count(False)) == passes
 
 
 def test_crops_equal_cropping_then_resizing():

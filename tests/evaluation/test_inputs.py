@@ -4,9 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pixelwall.attacks.methods import ENCODERS, make_attack
 from pixelwall.core.errors import UsageError
 from pixelwall.evaluation.config import load_config
 from pixelwall.evaluation.findings import Estimate
+from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.prompts import read_prompts
 from pixelwall.models.judge import ToxicityJudge, says_any
 from pixelwall.stats.rates import Confusion, Rate
@@ -24,6 +26,40 @@ studies.s = { kind = "accuracy", model = "never loaded", data = "d", attacks = "
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configs_load(path):
     assert load_config(path).studies
+
+
+@pytest.fixture(scope="module")
+def paper_sized_data(tmp_path_factory):
+    """Files that differ, but are no images: planning never decodes one."""
+    root, lines = tmp_path_factory.mktemp("data"), ["path,label,domain"]
+    sizes = {"nips17": 1000, "coco": 1000, "medical": 1000, "imagenet": 1200}
+    folders = [(domain, "clean", count) for domain, count in sizes.items()]
+    for domain, label, count in [*folders, ("nips17", "foa", 2), ("nips17", "ssa-cwa", 2)]:
+        (root / domain / label).mkdir(parents=True)
+        for name in (f"{domain}/{label}/{n % 1000}_{n}.png" for n in range(count)):
+            (root / name).write_text(name)
+            lines.append(f"{name},{label},{domain}")
+    (root / "manifest.csv").write_text("\n".join(lines))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "tested"), [("saegis-paper", "medical", 100), ("vit-detr-paper", "imagenet", 1089)]
+)
+def test_the_paper_configs_plan_at_their_full_size(paper_sized_data, tmp_path, name, data, tested):
+    lab = Lab(load_config(CONFIGS / f"{name}.toml"), tmp_path, root=paper_sized_data, device="cpu")
+    for study in lab.config.studies.values():
+        study.check(lab)
+    assert len(lab.data(data).clean("test")) == tested
+
+
+@pytest.mark.parametrize("name", ["m-attack", "foa", "ssa-cwa"])
+def test_the_paper_config_has_the_authors_attacks(name):
+    ours = load_config(CONFIGS / "saegis-paper.toml").attacks[name]
+    assert ours.model_names() == ENCODERS["paper"][name]
+    assert ours.attack().model_dump(exclude={"decay"}) == make_attack(name, preset="paper").model_dump(
+        exclude={"decay"}
+    )
 
 
 def test_a_config_extends_another():

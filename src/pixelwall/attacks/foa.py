@@ -25,7 +25,10 @@ class FOA(MAttack):
     normalise_over: Literal["tokens", "channels"] = "tokens"
     """The authors' code divides each channel by its norm over the tokens."""
     weighting: Literal["previous-step", "whole-image", "equal"] = "previous-step"
-    """What an encoder's score is divided by. The paper describes the first; its code does the second."""
+    """What an encoder's score is divided by. The paper describes the first; its code does the second.
+
+    Encoders that take turns are not weighted.
+    """
     rounds: int = Field(default=10, ge=1)
     """Of k-means and of Sinkhorn. Fixed, since a test for convergence would wait for the device."""
 
@@ -36,12 +39,14 @@ class FOA(MAttack):
         return cosine_similarity(seen.summary, reference.summary) + self.local_weight * local
 
     def direction(self, task: Task) -> Direction:
-        goal = task.goal_as(MatchFeatures)
+        if self.take_turns:
+            return super().direction(task)
+        goal, slopes = task.goal_as(MatchFeatures), self.slopes(task)
         previous: Tensor | None = None
 
         def direction(pixels: Tensor) -> Tensor:
             nonlocal previous
-            scores, gradients = map(torch.stack, zip(*self.gradients(task, pixels), strict=True))
+            scores, gradients = map(torch.stack, zip(*slopes(pixels), strict=True))
             if self.weighting == "whole-image":
                 pairs = zip(goal.encode(pixels), goal.reference_features, strict=True)
                 previous = torch.stack([self.likeness(*pair, task.generator) for pair in pairs])

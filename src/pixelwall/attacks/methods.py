@@ -34,10 +34,22 @@ _OTHERS: tuple[type[Attack], ...] = (
 )
 METHODS: dict[str, type[Attack]] = {kind.name: kind for kind in _CLASSIFIER + _OTHERS}
 
+_THRIFTY = {
+    "steps": 60,
+    "update": "momentum",
+    "decay": 0.8,
+    "least_step": 3 / 16,
+    "crop": (0.4, 1),
+    "take_turns": True,
+    "target_crops": 4,
+    "repel": 0.3,
+}
+"""60 passes through a base-size encoder, where the authors make 900 and as many again for the target."""
+
 PRESETS: dict[Preset, dict[str, dict[str, Any]]] = {
     "quick": {
-        "m-attack": {"steps": 60, "update": "momentum", "decay": 0.5},
-        "foa": {"steps": 60, "update": "momentum", "decay": 0.5},
+        "m-attack": _THRIFTY,
+        "foa": _THRIFTY,
         "ssa-cwa": {"steps": 20, "samples": 3},
         "jailbreak": {"steps": 60},
         "square": {"steps": 1000},
@@ -63,15 +75,25 @@ _CLIPS = (
     "openai/clip-vit-base-patch32",
     "laion/CLIP-ViT-G-14-laion2B-s12B-b42K",
 )
-PAPER_ENCODERS = {
-    "m-attack": _CLIPS,
-    "foa": _CLIPS,
-    "ssa-cwa": (
-        "google/vit-base-patch16-224-in21k",
-        "Salesforce/blip2-opt-2.7b",
-        "openai/clip-vit-base-patch32",
-    ),
+MIXED_ENCODERS = (
+    "google/siglip-base-patch16-224",
+    "timm/vit_base_patch16_clip_224.openai",
+    "facebook/dinov2-small",
+)
+"""A VLM's tower is nearly always a SigLIP or a CLIP. Small encoders trained without text do not steer one."""
+ENCODERS: dict[Preset, dict[str, tuple[str, ...]]] = {
+    "quick": {"m-attack": MIXED_ENCODERS, "foa": MIXED_ENCODERS},
+    "paper": {
+        "m-attack": _CLIPS,
+        "foa": _CLIPS,
+        "ssa-cwa": (
+            "google/vit-base-patch16-224-in21k",
+            "Salesforce/blip2-opt-2.7b",
+            "openai/clip-vit-base-patch32",
+        ),
+    },
 }
+"""Where they are not `SMALL_ENCODERS`."""
 SMALL_ENCODERS = ("facebook/dinov2-small", "timm/vit_small_patch16_224.augreg_in21k_ft_in1k")
 DEFAULT_CLASSIFIER = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 DEFAULT_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -33,7 +33,7 @@ class Recipe(Settings):
     """Fields of the method's class, laid over the preset."""
     preset: methods.Preset = "quick"
     models: tuple[str, ...] = ()
-    """One classifier or VLM, or any number of encoders. By default, small ones that suit the method."""
+    """One classifier or VLM, or any number of encoders. By default, ones that suit the method."""
     eps: float = 16
     """In grey levels, rounded down."""
     target_class: int | None = Field(default=None, ge=0)
@@ -70,8 +70,7 @@ class Recipe(Settings):
         if self.models:
             return self.models
         if self.transfers:
-            paper = methods.PAPER_ENCODERS if self.preset == "paper" else {}
-            return paper.get(self.method, methods.SMALL_ENCODERS)
+            return methods.ENCODERS[self.preset].get(self.method, methods.SMALL_ENCODERS)
         speaks = self.method == Jailbreak.name or self.texts or self.prompts
         return (methods.DEFAULT_VLM if speaks else methods.DEFAULT_CLASSIFIER,)
 

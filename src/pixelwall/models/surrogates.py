@@ -124,6 +124,11 @@ def _cut(model: nn.Module, depth: int, name: str) -> None:
     raise ModelError(f"cannot find the blocks of {name} to cut it short")
 
 
+def _is_clip(config: dict[str, Any]) -> bool:
+    """Whether a timm model's head is CLIP's projection, which fine-tuning would have replaced."""
+    return "_clip_" in config.get("architecture", "") and "ft_" not in (config.get("tag") or "")
+
+
 class TimmSurrogate(Surrogate):
     model: Any
 
@@ -140,14 +145,15 @@ class TimmSurrogate(Surrogate):
         if depth:
             _cut(model, depth, name)
         super().__init__(name, model, tuple(config["input_size"][1:]), config["mean"], config["std"])
-        self.whole, self.has_head = not depth, not depth and model.num_classes > 0
+        self.whole, self.projects = not depth, _is_clip(getattr(model, "pretrained_cfg", {}))
+        self.has_head = not depth and model.num_classes > 0 and not self.projects
         self.resample = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
         self.short_side = int(self.size[0] / config["crop_pct"]) if config["crop_mode"] == "center" else None
         self.preprocess = create_transform(**config)
 
     def encode(self, inputs: Tensor) -> Features:
         hidden = self.model.forward_features(inputs.contiguous(memory_format=torch.channels_last))
-        pooled = self.model.forward_head(hidden, pre_logits=True) if self.whole else None
+        pooled = self.model.forward_head(hidden, pre_logits=not self.projects) if self.whole else None
         logits = self.model.forward_head(hidden) if self.has_head else None
         if getattr(self.model, "output_fmt", None) == "NHWC":
             hidden = hidden.flatten(1, 2)
@@ -238,12 +244,7 @@ def load_surrogate(
     try:
         config = read_config(name)
         if "model_type" not in config:
-            import timm
-
-            model = timm.create_model(
-                f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", pretrained=True
-            )
-            surrogate: Surrogate = TimmSurrogate(model, name=name, size=size, depth=depth)
+            surrogate: Surrogate = TimmSurrogate(_load_timm(name), name=name, size=size, depth=depth)
         elif config["model_type"] in _OWN_LAYOUT:
             surrogate = ProjectorSurrogate(
                 load_model(name, device=device, dtype=dtype), size=size, depth=depth
@@ -258,6 +259,21 @@ def load_surrogate(
     except (OSError, ValueError, RuntimeError) as error:
         raise ModelError(f"cannot load {name!r} as a vision encoder: {str(error).splitlines()[0]}") from error
     return surrogate.to(device).cast(dtype)
+
+
+def _load_timm(name: str) -> nn.Module:
+    import timm
+
+    if Path(name).is_dir():
+        return timm.create_model(f"local-dir:{name}", pretrained=True)
+    if name.startswith("timm/vit_") and "_clip_" in name and name.endswith(".openai"):
+        # These are OpenCLIP checkpoints, and were trained with QuickGELU, which their config does not say.
+        return timm.create_model(
+            name.removeprefix("timm/").replace("_clip_", "_clip_quickgelu_"),
+            pretrained=True,
+            pretrained_cfg_overlay={"hf_hub_filename": "open_clip_pytorch_model.bin"},
+        )
+    return timm.create_model(f"hf-hub:{name}", pretrained=True)
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -279,7 +295,7 @@ def model_kind(name: str) -> ModelKind:
     architecture = " ".join(config.get("architectures") or ())
     if "ForConditionalGeneration" in architecture:
         return "vlm"
-    has_head = (
-        "ForImageClassification" in architecture if "model_type" in config else config.get("num_classes")
-    )
+    if "model_type" in config:
+        return "classifier" if "ForImageClassification" in architecture else "encoder"
+    has_head = config.get("num_classes") and not _is_clip(config | config.get("pretrained_cfg", {}))
     return "classifier" if has_head else "encoder"
