@@ -1,5 +1,7 @@
 """A classifier's accuracy under each attack, on ImageNet pictures whose names start with their class."""
 
+import json
+
 import torch
 
 from benchmarks.attack_common import Results, clean_paths, load, parser
@@ -18,7 +20,7 @@ def main() -> None:
     arguments.add_argument("--model", default=DEFAULT_CLASSIFIER)
     arguments.add_argument("--methods", nargs="+", default=METHODS.split())
     arguments.add_argument("--eps", type=int, nargs="+", default=[8, 1])
-    arguments.add_argument("--queries", type=int, default=1000, help="for Square")
+    arguments.add_argument("--settings", type=json.loads, default={}, help="JSON, laid over each method's")
     arguments.add_argument("--tf32", action="store_true", help="multiply float32 faster and less exactly")
     args = arguments.parse_args()
     if args.tf32:
@@ -33,7 +35,7 @@ def main() -> None:
     for eps in args.eps:
         for name in args.methods:
             attack, start = (
-                make_attack(name, {"steps": args.queries} if name == "square" else {}),
+                make_attack(name, args.settings),
                 now(args.device),
             )
             outcome = run_attack(attack, Misclassify(classifier, labels), clean, eps=eps / 255)

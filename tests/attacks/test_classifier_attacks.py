@@ -11,6 +11,7 @@ from pixelwall.attacks.goals import Misclassify
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.loop import Stepper
 from pixelwall.attacks.methods import make_attack
+from pixelwall.attacks.minimal import survive_rounding
 from pixelwall.attacks.region import Region, norms, to_8bit
 from tests.attacks.digits import digits
 
@@ -97,6 +98,20 @@ def test_a_change_under_half_a_grey_level_is_not_lost_to_rounding(name):
         return torch.stack([-lead, lead], dim=1)
 
     assert run_attack(make_attack(name), Misclassify(model, labels), clean).success.all()
+
+
+def test_an_error_in_a_pocket_that_no_multiple_of_the_change_reaches_survives_rounding():
+    clean = torch.full((2, 3, 1, 1), 100 / 255)
+
+    def model(pixels):
+        x, y, _ = ((pixels - clean[:1]) * 255).flatten(1).T
+        lead = 0.1 - (x - 2.4).abs() + y
+        return torch.stack([torch.zeros_like(lead), lead], dim=1)
+
+    found = clean.clone()
+    found[:, 0, 0, 0] += torch.tensor([2.4, 1.4]) / 255  # The second never met the goal, so gets no help.
+    task = Task(Misclassify(model, torch.zeros(2).long()), Region.around(clean, 8 / 255), torch.Generator())
+    assert task.goal.judge(to_8bit(survive_rounding(task, found))).achieved.tolist() == [True, False]
 
 
 @pytest.mark.parametrize("name", ATTACKS)

@@ -172,7 +172,7 @@ class FileAttack:
                     output_sha256=hashlib.sha256(file).hexdigest(),
                 )
             )
-        # Lines first: after a kill, a line without its image is dropped, but a stray image would keep its name.
+        # Lines first: after a kill, a line without its image is dropped, but a stray image keeps its name.
         self.journal.add(records)
         for record, file in zip(records, files, strict=True):
             write_atomic(self.journal.output(record), file)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pixelwall.attacks.base import Attack, Task
 from pixelwall.attacks.goals import Misclassify
-from pixelwall.attacks.region import Region, choose, norms, to_8bit
+from pixelwall.attacks.loop import gradient_of
+from pixelwall.attacks.region import Region, choose, norms, to_8bit, unit
 
 GROWTH, GROWTH_ROUNDS, BISECTIONS = 1.3, 16, 4
 
@@ -47,7 +48,28 @@ def survive_rounding(task: Task, pixels: Tensor) -> Tensor:
     if len(rows := working.isfinite().nonzero()[:, 0]):
         for _ in range(BISECTIONS):
             attempt(rows, (failing + working) / 2)
+    if len(rows := working.isinf().nonzero()[:, 0]):
+        rows = rows[task.goal.take(rows)(pixels[rows]).margin > 0]
+    if len(rows):
+        result[rows] = _walk_back(task.take(rows), pixels[rows])
     return result
+
+
+def _walk_back(task: Task, pixels: Tensor) -> Tensor:
+    """Ever longer steps up the gradient, on 8 bits, for images that meet the goal only unrounded.
+
+    A ViT's nearest error often lies in a pocket, which no rounded multiple of the change falls in.
+    """
+    pixels, rows = to_8bit(pixels), torch.arange(len(pixels), device=pixels.device)
+    for round_ in range(GROWTH_ROUNDS):
+        part = task.take(rows)
+        slope = gradient_of(part.goal.gain, pixels[rows])
+        pixels[rows] = to_8bit(
+            part.region.project(pixels[rows] + GROWTH**round_ / 255 * unit(slope, torch.inf))
+        )
+        if not len(rows := rows[~part.goal.judge(pixels[rows]).achieved]):
+            break
+    return pixels
 
 
 class Boundary(NamedTuple):

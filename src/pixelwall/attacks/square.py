@@ -24,9 +24,11 @@ class Square(Attack):
     """Queries an image."""
     area: float = Field(default=0.8, gt=0, le=1)
     """The first squares' share of the image; the paper's p."""
+    precise: bool = True
+    """Query in float32. Half precision is several times faster, but can miss what a small square gains."""
 
     def propose(self, task: Task) -> Tensor:
-        task = part = task.precise()
+        task = part = task.precise() if self.precise else task
         region = task.region
         stripes = (
             uniform((len(region.clean), 3, 1, region.clean.shape[3]), task.generator, region.clean) < 0.5
