@@ -1,7 +1,7 @@
 """What `protect` can do with a flagged image besides stopping the call: log it, or repair it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -62,13 +62,17 @@ class RepairingGuard(Guard):
             call = replace(call, inputs={**call.inputs, "streamer": _PromptOnce(streamer)})
         if self.purify and self._begin(call.inputs):
             return self._mend(call, set(self.adapter.family.rows(call.inputs)))
+        return self._scanned(call, partial(self._mend, call))
+
+    def _scanned(self, call: Call, if_flagged: Callable[[Collection[int]], Any]) -> Any:
+        """The call's result or, if it is stopped and can run again, what `if_flagged` makes of the rows."""
         try:
             return super().handle(call)
         except AdversarialImageError as error:
             if self._spoils_cache(call):
                 raise
             flagged = error.indices
-        return self._mend(call, flagged)
+        return if_flagged(flagged)
 
     def _mend(self, call: Call, rows: Collection[int]) -> Any:
         self._local.repaired = tuple(sorted(rows))
@@ -77,14 +81,11 @@ class RepairingGuard(Guard):
             with self.method.attached(self.adapter, _restarted(call).inputs, rows):
                 return call.proceed(call.inputs)
         call = self._with_repaired(call, rows, self.method, attempt=0)
-        try:
-            return super().handle(call)
-        except AdversarialImageError as error:
-            if self._spoils_cache(call):
-                raise
-            flagged = error.indices
-        # The processor may have enlarged the picture, and the attack with it.
-        return super().handle(self._with_repaired(call, flagged, self.method, attempt=-1))
+        return self._scanned(call, partial(self._mend_smaller, call, self.method))
+
+    def _mend_smaller(self, call: Call, method: PixelRepair, rows: Collection[int]) -> Any:
+        """The last attempt: the processor may have enlarged the picture, and the attack with it."""
+        return super().handle(self._with_repaired(call, rows, method, attempt=-1))
 
     def _with_repaired(self, call: Call, rows: Collection[int], method: PixelRepair, attempt: int) -> Call:
         adapter, edit = self.adapter, partial(self._repaired_view, method, attempt)
