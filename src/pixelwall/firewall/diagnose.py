@@ -25,6 +25,8 @@ from pixelwall.models.loading import load_model
 from pixelwall.models.preprocessing import mean_and_std, squeezed
 from pixelwall.models.runtime import pick_device
 from pixelwall.models.vit import inspect, is_plain_vit, last_block, middle_block
+from pixelwall.repair.dither import Dithered
+from pixelwall.repair.purifier import Purifier
 
 STAND_IN = "facebook/dinov2-small"
 """Shown when the detector's own model is not a plain ViT."""
@@ -145,4 +147,6 @@ class Diagnostician:
 
     @cached_property
     def _repairer(self) -> Repairer:
-        return Repairer(self.firewall, device=self.adapter.device)
+        """Attention maps are compared patch by patch, so the twin must not be bent."""
+        device = self.adapter.device
+        return Repairer(self.firewall, Dithered(Purifier.load(device=device), offset=0), device=device)

@@ -1,6 +1,7 @@
 """The repair action: repair where the heat map points, scan again, and block what is still flagged."""
 
 import math
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,7 +11,8 @@ from PIL.Image import Image
 from pixelwall.core.verdict import Verdict
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
-from pixelwall.images.load import ImageSource, load_image
+from pixelwall.images.load import ImageSource
+from pixelwall.images.readings import read_all
 from pixelwall.models.runtime import pick_device
 from pixelwall.repair import regions
 from pixelwall.repair.base import PixelRepair
@@ -52,10 +54,13 @@ class Repairer:
 
     def repair(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Repaired:
         """Scans an image and repairs it if need be. Raises `ImageError` if it cannot be read in full."""
-        verdict = self.firewall.scan(image, limits=limits)
-        picture = load_image(image, limits=limits)
+        with closing(read_all(image, limits=limits)) as readings:
+            first = next(readings)
+            only = next(readings, None) is None and first.file_pixels == math.prod(first.picture.size)
+        own = self.firewall.scan(first.picture, limits=limits)
         # The file's verdict may be about another frame or reading, which the picture has left behind.
-        result = self.mend(picture, self.firewall.scan(picture, limits=limits), limits=limits)
+        verdict = own if only else self.firewall.scan(image, limits=limits)
+        result = self.mend(first.picture, own, limits=limits)
         if verdict.allowed:
             return result
         return replace(result, before=verdict, outcome="blocked" if result.picture is None else "repaired")

@@ -1,6 +1,8 @@
 """Repairing part of a picture of any size: which part, and in bounded memory."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,12 +14,13 @@ from torch import Tensor
 from pixelwall.core.verdict import Box
 from pixelwall.images.views import tile_rows
 from pixelwall.repair.base import PixelRepair
+from pixelwall.repair.dither import RAMP, Dithered
 
 Cells = NDArray[np.bool_]
 """A grid [rows, columns] laid over the whole picture."""
 
-_TILE = 448
-_MARGIN = 32
+_TILE = 560
+_MARGIN = RAMP
 """Context around a tile, so that its edges do not show."""
 _SPREAD = 40
 """Pixels. The heat map fades at an attack's rim, and over texture inside it."""
@@ -51,7 +54,6 @@ def erased(picture: Image.Image, cells: Cells) -> Image.Image:
     return Image.composite(Image.new("RGB", picture.size, tuple(colour)), picture, _mask(cells, picture.size))
 
 
-@torch.inference_mode()
 def repaired(
     picture: Image.Image,
     repair: PixelRepair,
@@ -59,26 +61,44 @@ def repaired(
     cells: Cells | None = None,
     shrink: float = 1,
 ) -> Image.Image:
-    """The picture with `cells` repaired, or all of it. Pixels away from them keep their values.
+    """The picture with the box around each group of `cells` repaired, or all of it.
 
     With `shrink` the repair runs on a smaller copy, to reach an attack that was enlarged.
     """
-    size = (max(1, round(picture.width / shrink)), max(1, round(picture.height / shrink)))
-    source = picture if size == picture.size else picture.resize(size, Image.Resampling.LANCZOS)
-    result, mask = source.copy(), None if cells is None else _mask(cells, size)
-    for box in (box for row in tile_rows(source, _TILE) for box in row):
-        if mask is None or mask.crop(box).getbbox():
-            left, top = max(0, box.left - _MARGIN), max(0, box.top - _MARGIN)
-            tile = source.crop(
-                (left, top, min(size[0], box.right + _MARGIN), min(size[1], box.bottom + _MARGIN))
-            )
-            pixels = torch.from_numpy(np.array(tile)).to(device).permute(2, 0, 1)[None] / 255
-            levels = (repair(pixels)[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy()
-            inside = levels[box.top - top : box.bottom - top, box.left - left : box.right - left]
-            result.paste(Image.fromarray(inside), box)
-    if size != picture.size:
-        result = result.resize(picture.size, Image.Resampling.LANCZOS)
-    return result if cells is None else Image.composite(result, picture, _mask(cells, picture.size))
+    if cells is not None and isinstance(repair, Dithered):
+        repair = replace(repair, inset=True)
+    result = picture.copy()
+    for box in [Box(0, 0, *picture.size)] if cells is None else _boxes(cells, picture.size):
+        part = result.crop(box)
+        size = (max(1, round(part.width / shrink)), max(1, round(part.height / shrink)))
+        mended = _in_tiles(part.resize(size, Image.Resampling.LANCZOS), repair, device)
+        result.paste(mended.resize(part.size, Image.Resampling.LANCZOS), box)
+    return result
+
+
+@torch.inference_mode()
+def _in_tiles(picture: Image.Image, repair: PixelRepair, device: torch.device) -> Image.Image:
+    result = Image.new("RGB", picture.size)
+    for box in (box for row in tile_rows(picture, _TILE) for box in row):
+        left, top = max(0, box.left - _MARGIN), max(0, box.top - _MARGIN)
+        right, bottom = min(picture.width, box.right + _MARGIN), min(picture.height, box.bottom + _MARGIN)
+        tile = np.array(picture.crop((left, top, right, bottom)))
+        pixels = torch.from_numpy(tile).to(device).permute(2, 0, 1)[None] / 255
+        levels = (repair(pixels)[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+        inside = levels[box.top - top : box.bottom - top, box.left - left : box.right - left]
+        result.paste(Image.fromarray(inside), box)
+    return result
+
+
+def _boxes(cells: Cells, size: tuple[int, int]) -> Iterator[Box]:
+    across, down = size[0] / cells.shape[1], size[1] / cells.shape[0]
+    for rows, columns in ndimage.find_objects(ndimage.label(cells)[0]):
+        yield Box(
+            math.floor(columns.start * across),
+            math.floor(rows.start * down),
+            min(size[0], math.ceil(columns.stop * across)),
+            min(size[1], math.ceil(rows.stop * down)),
+        )
 
 
 def _mask(cells: Cells, size: tuple[int, int]) -> Image.Image:

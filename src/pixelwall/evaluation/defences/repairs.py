@@ -31,7 +31,7 @@ class Purifier(DefenceSpec):
     path: str | None = None
     """A file of weights. By default, the shipped ones."""
     dither: bool = False
-    """Run it under noise, as the default repair does."""
+    """Run it as the default repair does: under noise, with a bend and a grain."""
 
     def build(self, source: Source) -> Defence:
         net = purifier.Purifier.load(self.path or purifier.SHIPPED, source.device)
