@@ -4,7 +4,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from pixelwall import ModelError
 from pixelwall.attacks.batch import stack_pictures
-from pixelwall.models.vlm_loss import TextLoss, load_text_loss
+from pixelwall.models.vlm_loss import TextLoss, _unfuse, load_text_loss
 from tests.models.tiny import VLMS, folder_of, noisy, smooth, tiny
 
 PIXELS = stack_pictures([smooth(0, (32, 32)), noisy(1, (32, 32))])
@@ -39,6 +39,15 @@ def test_loss_equals_the_models_own_and_the_tower_runs_once():
         loss = TextLoss(adapter).score(PIXELS[:1], [("describe", "this image"), *PAIRS]).loss
     torch.testing.assert_close(loss[0, 0], expected, atol=1e-4, rtol=0)
     assert batches == [1]
+
+
+@pytest.mark.parametrize("name", VLMS)
+def test_plain_attention_gives_what_the_fused_kernel_does(name):
+    plain = load_text_loss(folder_of(name), device="cpu", dtype=torch.float32)
+    pictures = [smooth(0, (48, 32)), noisy(1, (32, 32))]  # One is padded, where the model pads.
+    fused = plain.adapter.activations(pictures, ["projector"])
+    _unfuse(plain.adapter.family.tower)
+    torch.testing.assert_close(plain.adapter.activations(pictures, ["projector"]), fused, atol=1e-4, rtol=0)
 
 
 def test_tiles_are_a_choice_and_an_encoder_is_refused():

@@ -18,6 +18,8 @@ from pixelwall.models.preprocessing import with_changes
 from pixelwall.models.vlm_families import Vlm
 
 _IGNORED = -100
+_PLAIN, _PLAIN_TOKENS = "pixelwall_plain", 1024
+"""Gradients through plain attention keep its maps, which is too much memory for longer views."""
 
 
 class Scores(NamedTuple):
@@ -70,11 +72,16 @@ class TextLoss:
         margin = lead.masked_fill(~counted, torch.inf).amin(dim=1)
         return Scores(loss.view(len(pairs), -1).T, margin.view(len(pairs), -1).T)
 
-    @torch.no_grad()
     def generate(self, pixels: Tensor, prompt: str, max_tokens: int = 32) -> list[str]:
         """Greedy answers, from 8-bit pictures and the model's own preprocessing."""
+        return self.answers(self.inputs(pixels, prompt), max_tokens)
+
+    def inputs(self, pixels: Tensor, prompt: str) -> dict[str, Any]:
         pictures = [to_pil_image(image) for image in (pixels * 255).round().to("cpu", torch.uint8)]
-        inputs = self.adapter.inputs(pictures, prompt)
+        return self.adapter.inputs(pictures, prompt)
+
+    @torch.no_grad()
+    def answers(self, inputs: dict[str, Any], max_tokens: int) -> list[str]:
         ids = self.adapter.model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, num_beams=1)
         new = ids if self._has_encoder else ids[:, inputs["input_ids"].shape[1] :]
         return [answer.strip() for answer in self._tokenizer.batch_decode(new, skip_special_tokens=True)]
@@ -153,6 +160,25 @@ def _reconfigured(adapter: Adapter, **changes: Any) -> Adapter:
     )
 
 
+def _unfuse(tower: Any) -> None:
+    """In bfloat16 on a CPU, two plain products take under half the fused kernel's time, forwards and back."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    fused = AttentionInterface()["sdpa"]
+
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    ) -> tuple[Tensor, None]:
+        if attention_mask is not None or query.shape != key.shape or query.shape[2] > _PLAIN_TOKENS:
+            return fused(module, query, key, value, attention_mask, **options)
+        views = zip(query * (options.get("scaling") or query.shape[3] ** -0.5), key, value, strict=True)
+        return torch.stack([((q @ k.mT).softmax(-1) @ v).transpose(0, 1) for q, k, v in views]), None
+
+    AttentionInterface.register(_PLAIN, attend)
+    AttentionMaskInterface.register(_PLAIN, AttentionMaskInterface()["sdpa"])
+    tower.set_attn_implementation(_PLAIN)
+
+
 def load_text_loss(
     name: str,
     *,
@@ -164,4 +190,6 @@ def load_text_loss(
     adapter = load_model(name, device=device, dtype=dtype)
     if not tiles and adapter.preprocessing.get("do_image_splitting"):
         adapter = _reconfigured(adapter, do_image_splitting=False)
+    if not tiles and (adapter.device.type, adapter.dtype) == ("cpu", torch.bfloat16):
+        _unfuse(adapter.family.tower)
     return TextLoss(adapter)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torchvision.transforms.functional import to_pil_image
 
 from pixelwall.attacks.jailbreak import DEFAULT_PROMPT
 from pixelwall.core.errors import UsageError
@@ -15,7 +14,9 @@ from pixelwall.evaluation.findings import Cell, Estimate
 from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.samples import Images
 from pixelwall.evaluation.studies.victim import Observe, Ruling, Trial, VictimStudy
+from pixelwall.models.families import Views
 from pixelwall.models.surrogates import Surrogate, load_surrogate, model_kind
+from pixelwall.models.tap import Tap
 from pixelwall.stats.rates import Rate
 
 
@@ -52,13 +53,19 @@ class Hijack(VictimStudy):
         if not self._is_vlm(lab):
             return [{"embedding": row} for row in self._encoder(lab)(pixels).pooled.tolist()]
         vlm = lab.vlm(self.model, tiles=self.tiles)
-        pictures = [to_pil_image(image) for image in (pixels * 255).round().to("cpu", torch.uint8)]
-        tokens = (found["projector"] for found in vlm.adapter.activations(pictures, ["projector"]))
-        seen = [{"embedding": each.float().mean(dim=(0, 1)).tolist()} for each in tokens]
-        if not self.captions:
-            return seen
-        captions = vlm.generate(pixels, rewrite(self.prompt), self.max_tokens)
-        return [each | {"caption": caption} for each, caption in zip(seen, captions, strict=True)]
+        family, inputs = vlm.adapter.family, vlm.inputs(pixels, rewrite(self.prompt))
+        points = [family.point("projector")]
+        found: dict[str, Views] = {}
+        if self.captions:
+            with Tap(family, points, inputs, found.update):
+                seen = [{"caption": caption} for caption in vlm.answers(inputs, self.max_tokens)]
+        else:
+            found, seen = vlm.adapter.read(inputs, points), [{} for _ in pixels]
+        views = list(zip(family.rows(inputs), found["projector"], strict=True))
+        tokens = (torch.cat([view for owner, view in views if owner == row]) for row in range(len(pixels)))
+        return [
+            each | {"embedding": own.float().mean(0).tolist()} for each, own in zip(seen, tokens, strict=True)
+        ]
 
     def rule(self, lab: Lab, images: Images, seen: list[Any], undefended: Observe) -> list[Ruling]:
         originals, targets = undefended(self.originals(lab, images)), undefended(images.targets())

@@ -5,6 +5,7 @@ import torch
 from matplotlib import figure
 from torch import Tensor
 
+from pixelwall.attacks.jailbreak import CANARY, DEFAULT_PROMPT
 from pixelwall.core.errors import UsageError
 from pixelwall.detectors.eigenshield import EigenShield
 from pixelwall.evaluation import figures
@@ -12,6 +13,7 @@ from pixelwall.evaluation.defences import eigenshield
 from pixelwall.evaluation.findings import Cell, Estimate, Figure, Findings, Table
 from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.studies.base import CLEAN, DefenceStudy
+from pixelwall.models.surrogates import model_kind
 from pixelwall.spectral.spectrum import Spectrum
 
 _GAMMAS = np.linspace(0.05, 1, 20)
@@ -31,6 +33,8 @@ class Spectra(DefenceStudy):
         drawn = []
         for name, spec in self._shields(lab).items():
             shield, defaults = spec.fitted(lab, data), {"seed": lab.config.seed, "models": (spec.model,)}
+            if model_kind(spec.model) == "vlm":  # As a jailbreak study names them, so that they share images.
+                defaults |= {"texts": (CANARY,), "prompts": (DEFAULT_PROMPT,)}
             sets = {CLEAN: lab.data(data).clean("test")}
             sets |= {attack: lab.attacked(data, attack, "test", defaults) for attack in self.attacks}
             eigenvalues = {}
