@@ -106,7 +106,7 @@ class SurvivorCounter:
 def _at_or_above(latents: Tensor, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The row and column of each bfloat16 that reaches its row's positive floor."""
     bits, least = (each.bfloat16().view(torch.int16).numpy() for each in (latents, torch.from_numpy(floor)))
-    # A row at a time stays in the cache, and most rows of a clean image need no look at all.
+    # A row at a time stays in the cache, and many rows need no look at all.
     rows = np.flatnonzero(np.isfinite(floor))
     columns = [(bits[row] >= least[row]).nonzero()[0] for row in rows.tolist()]
     return rows.repeat([len(each) for each in columns]), np.concatenate([*columns, rows[:0]])
