@@ -114,6 +114,12 @@ def test_padded_patches_are_left_out():
     assert [len(view) for view in views] == [16, 8]
 
 
+def test_a_prompt_has_room_for_a_smaller_view():
+    adapter = load_model(str(folder_of("idefics3")), preprocessing={"max_image_size": {"longest_edge": 16}})
+    inputs = adapter.inputs([smooth(0)], "What is this?")
+    assert adapter.model(**inputs).logits.isfinite().all()
+
+
 def test_a_sample_of_views_keeps_the_whole_picture():
     adapter = tiny("idefics3")
     every, some = (

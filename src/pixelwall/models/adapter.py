@@ -64,6 +64,8 @@ class Adapter:
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot load the tokenizer of {self.name}: {error}") from error
         processor.image_processor = self.image_processor
+        if isinstance(self.family, Vlm):
+            self.family.fit_processor(processor)
         return processor
 
     def inputs(self, pictures: Pictures, prompt: str | None = None) -> dict[str, Any]:

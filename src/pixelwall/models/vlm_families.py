@@ -27,6 +27,9 @@ class Vlm(Family):
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
         return processor.apply_chat_template([message], add_generation_prompt=True)
 
+    def fit_processor(self, processor: Any) -> None:
+        """Brings the number of placeholders in line with an image processor whose settings were changed."""
+
     def encode_images(self, inputs: Inputs) -> Any:
         return self.model.get_image_features(**inputs)
 
@@ -83,6 +86,10 @@ class Idefics3(Vlm):
     tower_paths = ("vision_model",)
     projector_paths = ("connector",)
     language_path = "text_model"
+
+    def fit_processor(self, processor: Any) -> None:
+        config, side = self.model.config, processor.image_processor.max_image_size["longest_edge"]
+        processor.image_seq_len = (side // config.vision_config.patch_size // config.scale_factor) ** 2
 
     def rows(self, inputs: Inputs) -> list[int]:
         return self._real(inputs).nonzero()[:, 0].tolist()
