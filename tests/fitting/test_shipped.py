@@ -8,6 +8,7 @@ from PIL import Image
 from skimage import data as samples
 
 from pixelwall import Firewall
+from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.fitting.distortions import draw_history
 from pixelwall.fitting.shipped import attack_mix, corpus, patches, polishing, training
@@ -27,8 +28,9 @@ TINY = Recipe(
     adapter_rank=2,
     steps=2,
     pairs=2,
-    polish_steps=2,
-    polish_pairs=2,
+    screen_steps=2,
+    screen_pairs=2,
+    patch_batches=1,
     made=0,
     fpr=0.5,
 )
@@ -65,6 +67,11 @@ def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monk
         "random-start",
         "adapted",
     }
+
+    before, after = (
+        Detector.load(folder).parts[0].per_layer[0] for folder in (build.train() / "adapted", build.polish())
+    )
+    assert (before.weights.weight != after.weights.weight).any(1).tolist() == [False, True, False]
 
     lost = build.attack()[2]
     before = lost.read_bytes()

@@ -38,13 +38,17 @@ class LayerRows(nn.Module):
         self.weights = nn.Linear(config.rows, len(config.kinds))
 
     def forward(self, tokens: Tensor) -> Tensor:
+        return self.weights(self.outputs(tokens))
+
+    def outputs(self, tokens: Tensor) -> Tensor:
+        """Each row's response [..., rows]."""
         tokens = tokens.to(self.rows.weight.dtype)
         if self.config.normalise:
             tokens = functional.layer_norm(tokens, tokens.shape[-1:])
         excess = self.rows(tokens)
         # The zero term carries a NaN through the step: it must not read as clean.
         step = self.config.response == "step"
-        return self.weights(excess.sign().relu() + 0 * excess if step else excess.relu())
+        return excess.sign().relu() + 0 * excess if step else excess.relu()
 
 
 class RowScorer(Scorer):

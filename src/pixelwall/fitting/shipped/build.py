@@ -2,27 +2,28 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 import safetensors.torch
 import torch
 
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.record import Calibration, DetectorRecord, Probe
+from pixelwall.detectors.rows import RowScorer
+from pixelwall.detectors.screen import Screen
+from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.probe import make_probe
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.firewall.windows import WindowViews
 from pixelwall.fitting.shipped.attack_mix import AttackMix, family_of
 from pixelwall.fitting.shipped.corpus import clean_pictures, gather, seeded
-from pixelwall.fitting.shipped.examples import Examples
-from pixelwall.fitting.shipped.polishing import Polishing
+from pixelwall.fitting.shipped.examples import Examples, Mix
+from pixelwall.fitting.shipped.polishing import polish_screen, refit_patch_votes
 from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.fitting.shipped.training import Training
-from pixelwall.fitting.shipped.tuning import tuned
-from pixelwall.images.load import ImageSource, load_image
 from pixelwall.models.backbone import Backbone
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.store.folder import atomic_folder, write_atomic
@@ -63,7 +64,7 @@ class Build:
         recipe, candidates = self.recipe, self.work / "candidates"
         if not candidates.exists():
             model, windows = recipe.backbone, recipe.windows
-            examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs)
+            examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs, Mix())
             backbone = Backbone(model.id, model.revision, recipe.layers, windows.mean, windows.std)
             training = Training(recipe, examples, backbone, self.device, self.workers)
             trained = training.run(self.work / "checkpoint.pt")
@@ -83,12 +84,24 @@ class Build:
     def polish(self) -> Path:
         recipe, out = self.recipe, self.work / "polished"
         if not out.exists():
-            candidate = Detector.load(self.train() / recipe.scorer)
-            examples = Examples(self._pool, self.attack(), recipe.seed + 1, recipe.polish_pairs)
-            polishing = Polishing(recipe, candidate, self.device)
-            batches = partial(examples.batches, workers=self.workers, device=self.device)
-            parts = polishing.run(batches, self.work / "polishing.pt")
-            Detector(candidate.record, [part.half() for part in parts]).save(out)
+            candidate, device = Detector.load(self.train() / recipe.scorer), self.device
+            backbone = plain_backbone(candidate, recipe.windows, device, fast_dtype(device))
+            rows, screen, _ = (part.to(device) for part in candidate.parts)
+            torch.manual_seed(recipe.seed)
+            varied = Examples(
+                self._pool, self.attack(), recipe.seed + 1, recipe.screen_pairs, recipe.screen_mix
+            )
+            polish_screen(
+                cast(Screen, screen),
+                partial(varied.batches, workers=self.workers, device=device),
+                recipe.screen_steps,
+                recipe.screen_rate,
+                self.work / "screen.pt",
+            )
+            varied.pairs, varied.mix = 4, recipe.screen_mix._replace(kinds=(0, 1, 0))
+            patched = varied.batches(range(recipe.patch_batches), self.workers, device)
+            refit_patch_votes(cast(RowScorer, rows), backbone, patched)
+            Detector(candidate.record, [part.half() for part in candidate.parts]).save(out)
         return out
 
     def calibrate(self) -> Path:
@@ -96,22 +109,13 @@ class Build:
         if not out.exists():
             detector = Detector.load(self.polish())
             detector = detector.with_record(preprocessing=recipe.windows.model_dump(mode="json"))
-            settings = tuned(self._engine(detector), map(load_image, self._clean("tune")))
-            detector = detector.with_record(preprocessing=settings.model_dump(mode="json"))
-            engine = self._engine(detector)
+            engine = WindowViews.for_detector(detector, self.device, fast_dtype(self.device))
             detector = detector.with_record(probe=make_probe(engine, _PROBE_TOLERANCE))
-            detector = Firewall(detector, engine).calibrated(self._clean("calibrate"), recipe.fpr)
+            clean = clean_pictures(self.gather(), "calibrate", recipe.seed, recipe.made)
+            detector = Firewall(detector, engine.quickened(0)).calibrated((x for _, x in clean), recipe.fpr)
             # Nothing is lost: the candidate was saved in half precision.
             Detector(detector.record, [part.half() for part in detector.parts]).save(out)
         return out
-
-    def _engine(self, detector: Detector) -> WindowViews:
-        return WindowViews.for_detector(detector, self.device, fast_dtype(self.device))
-
-    def _clean(self, split: str) -> Iterator[ImageSource]:
-        return (
-            image for _, image in clean_pictures(self.gather(), split, self.recipe.seed, self.recipe.made)
-        )
 
     @cached_property
     def _pool(self) -> CleanPool:

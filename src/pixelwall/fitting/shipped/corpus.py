@@ -1,7 +1,7 @@
 """The clean corpus on disk, as `<split>/<kind>/<file>`, split by picture.
 
-`fit` trains the weights, `tune` sets the search offsets and the size allowance, `calibrate` sets the
-threshold, and `holdout` is only ever reported on.
+`fit` trains the weights, `tune` is for choosing the recipe's numbers, `calibrate` sets the threshold,
+and `holdout` is only ever reported on.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""What both stages of training share: the adapted backbone, the loss, and a loop that resumes."""
+"""What both stages of training share: the loss, and a loop that resumes."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pixelwall.detectors.adapter import Adapter
 from pixelwall.fitting.paired import paired_losses
 from pixelwall.fitting.shipped.examples import Batch
-from pixelwall.models.backbone import Backbone
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.store.folder import atomic_file
 
@@ -20,35 +18,6 @@ log = logging.getLogger(__name__)
 _SPANS = (6, 3, 8)
 """Of each kind's smallest search, in tokens."""
 _CHECKPOINT_EVERY = 50
-
-
-class AdaptedBackbone:
-    """Runs a backbone with an adapter's changes, so that gradients reach the adapter."""
-
-    def __init__(self, backbone: Backbone, device: torch.device) -> None:
-        paths = {weight: path for path, weight in backbone.named_parameters()}
-        self._paths = {name: paths[weight] for name, weight in backbone.adaptable().items()}
-        # An adapter's changes are added in float32, here as at load.
-        self._originals = {
-            name: weight.to(device, copy=True) for name, weight in backbone.adaptable().items()
-        }
-        self._dtype = fast_dtype(device)
-        self._backbone = backbone.place(device, self._dtype)
-        if device.type == "cpu":  # There, fused attention's backward pass is the slower one.
-            backbone.model.set_attn_implementation("eager")
-
-    def __call__(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
-        weights = {
-            self._paths[name]: (self._originals[name] + change.view_as(self._originals[name])).to(self._dtype)
-            for name, change in adapter().items()
-        }
-        parts = [torch.func.functional_call(self._backbone, weights, chunk) for chunk in chunks(pixels)]
-        return {layer: torch.cat([part[layer] for part in parts]) for layer in parts[0]}
-
-
-def chunks(pixels: Tensor) -> tuple[Tensor, ...]:
-    """Small enough for a CPU's cache."""
-    return pixels.split(5 if pixels.device.type == "cpu" else len(pixels))
 
 
 def in_fast_dtype(device: torch.device) -> torch.autocast:

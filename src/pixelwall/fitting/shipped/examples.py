@@ -20,7 +20,16 @@ KINDS = ("perturbation", "patch", "noise")
 SIDE = 224
 _COVER_CELL = 2
 """Cover is kept at half size, which both the 14-pixel and the 16-pixel grid divide."""
-_TREATMENT_WEIGHTS = (6, 3, 2, 4, 1, 1.5, 2, 3)
+
+
+class Mix(NamedTuple):
+    kinds: tuple[float, float, float] = (86, 12, 2)
+    """The share of pairs of each of `KINDS`."""
+    treatments: tuple[float, ...] = (5, 4, 3, 2, 1, 2, 2, 0.7)
+    moved: float = 0
+    """The chance that a perturbation is laid on another picture than its own."""
+    halved: float = 0
+    """The chance that one of eps 8 or less is halved."""
 
 
 class Pair(NamedTuple):
@@ -40,8 +49,8 @@ class Batch(NamedTuple):
 
 
 class Examples:
-    def __init__(self, pool: CleanPool, shards: Sequence[Path], seed: int, pairs: int) -> None:
-        self.pool, self.seed, self.pairs = pool, seed, pairs
+    def __init__(self, pool: CleanPool, shards: Sequence[Path], seed: int, pairs: int, mix: Mix) -> None:
+        self.pool, self.seed, self.pairs, self.mix = pool, seed, pairs, mix
         stored: dict[str, list[np.ndarray]] = {
             name: [] for name in ("clean", "attacked", "eps", "patch", "noise")
         }
@@ -62,7 +71,7 @@ class Examples:
         pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
         cover = np.zeros((3 * self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
         for row in range(self.pairs):
-            pair = pick(rng, (self._perturbed, self._patched, self._noise), (76, 22, 2))(rng)
+            pair = pick(rng, (self._perturbed, self._patched, self._noise), self.mix.kinds)(rng)
             history = draw_history(rng, pair.harshness)
             hard = draw_history(rng, 1)(self._hard_clean(rng))
             pixels[:, row] = [np.asarray(each) for each in (history(pair.attacked), history(pair.twin), hard)]
@@ -75,9 +84,9 @@ class Examples:
         change, eps = attacked.astype(np.float32) - twin, float(self.stored["eps"][index])
         if eps >= 8 and rng.random() < 0.45:
             change = _restyled(rng, change, eps)
-        if rng.random() < 0.35:  # The same pattern on another picture, so that neither is learned by heart.
+        if rng.random() < self.mix.moved:
             twin = np.asarray(self.pool.crop(rng, len(twin), photo=rng.random() < 0.7))
-        if eps <= 8 and rng.random() < 0.25:
+        if eps <= 8 and rng.random() < self.mix.halved:
             change /= 2
         attacked = np.asarray(to_picture(twin + change))
         harshness = float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
@@ -143,7 +152,7 @@ class Examples:
         side = pick(rng, (SIDE, round(log_uniform(rng, 90, 400)), int(rng.integers(16, 90))), (14, 5, 0.6))
         picture = self.pool.crop(rng, side)
         for _ in range(pick(rng, (0, 1, 2), (4.5, 4.5, 1))):
-            picture = pick(rng, list(TREATMENTS.values()), _TREATMENT_WEIGHTS)(picture, rng)
+            picture = pick(rng, list(TREATMENTS.values()), self.mix.treatments)(picture, rng)
         if rng.random() < 0.04:
             picture = self._collage(rng, picture)
         return picture.resize((SIDE, SIDE), pick(rng, RESAMPLERS))

@@ -1,74 +1,47 @@
-"""The second stage of training, which spends its gradients on the windows that are still hard."""
+"""The second stage of training: the screen, and the rows' votes for patches.
+
+The adapter and the votes for perturbation are left alone. Training them further in a CPU's small batches
+only trades one kind of error for another.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from pixelwall.detectors.adapter import Adapter
-from pixelwall.detectors.detector import Detector
-from pixelwall.detectors.part import Part
 from pixelwall.detectors.rows import LayerRows, RowScorer
 from pixelwall.detectors.screen import Screen
-from pixelwall.detectors.window_net import token_grid
-from pixelwall.fitting.shipped.descent import AdaptedBackbone, chunks, descend, in_fast_dtype, window_losses
-from pixelwall.fitting.shipped.examples import Batch
-from pixelwall.fitting.shipped.recipe import Recipe
-from pixelwall.models.backbone import Backbone
+from pixelwall.firewall.backbone_cache import Tokens
+from pixelwall.fitting.shipped.descent import descend, in_fast_dtype, window_losses
+from pixelwall.fitting.shipped.examples import KINDS, Batch
 
 _FLOOR = 0.15
 """Added to each loss when drawing, so that easy windows still have their turn."""
-_SHARES = (0.5, 0.4)
-"""Of a batch kept by the screen's loss, and of those by the backbone's."""
+_PATCH = KINDS.index("patch")
+_TOKENS_ON_SPOT, _SHARE_ELSEWHERE = 12, 0.08
+_FIT_STEPS, _FIT_BATCH, _FIT_RATE = 2500, 512, 3e-3
 
 
-class Polishing:
-    """Draws windows in proportion to their loss, and weighs them so that the mean stays unbiased."""
+def polish_screen(
+    screen: Screen, batches: Callable[[range], Iterable[Batch]], steps: int, rate: float, checkpoint: Path
+) -> None:
+    """Spends its gradients on half of each batch, drawn by loss and weighed so that the mean is unbiased."""
+    device = screen.head.weight.device
 
-    def __init__(self, recipe: Recipe, candidate: Detector, device: torch.device) -> None:
-        self.recipe, self.device = recipe, device
-        parts = {type(part): part.to(device) for part in candidate.parts}
-        self.screen, self.adapter = cast(Screen, parts[Screen]), cast(Adapter, parts[Adapter])
-        self.rows = cast(RowScorer, parts[RowScorer])
-        model, windows = recipe.backbone, recipe.windows
-        self.backbone = AdaptedBackbone(
-            Backbone(model.id, model.revision, self.rows.layers, windows.mean, windows.std), device
-        )
+    def each(batch: Batch) -> Tensor:
+        with in_fast_dtype(device):
+            return window_losses(screen(255 * batch.pixels), batch.cover)
 
-    def run(self, batches: Callable[[range], Iterable[Batch]], checkpoint: Path) -> list[Part]:
-        torch.manual_seed(self.recipe.seed)
-        pixels = next(iter(batches(range(1)))).pixels
-        self.rows = _last_layer(self.rows, self.rows(self.backbone(self.adapter, pixels)))
-        parts = [self.screen.to(memory_format=torch.channels_last), self.rows, self.adapter]
-        rates = {
-            part.requires_grad_(): rate for part, rate in zip(parts, self.recipe.polish_rates, strict=True)
-        }
-        descend(rates, self._losses, batches, self.recipe.polish_steps, self.device, checkpoint)
-        return [self.rows, self.screen, self.adapter]
+    def losses(batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            rows, boost = _drawn(each(batch) + _FLOOR, 0.5)
+        return {"screen": boost @ each(Batch(batch.pixels[rows], batch.cover[rows])) / len(batch.pixels)}
 
-    def _losses(self, batch: Batch) -> dict[str, Tensor]:
-        weights = batch.pixels.new_full([len(batch.pixels)], 1 / len(batch.pixels))
-        losses = {}
-        stages = {"screen": self._screen_losses, "backbone": self._backbone_losses}
-        for (name, losses_of), share in zip(stages.items(), _SHARES, strict=True):
-            with torch.no_grad():
-                rows, boost = _drawn(losses_of(batch) + _FLOOR, share)
-            batch, weights = Batch(batch.pixels[rows], batch.cover[rows]), weights[rows] * boost
-            losses[name] = weights @ losses_of(batch)
-        return losses
-
-    def _screen_losses(self, batch: Batch) -> Tensor:
-        with in_fast_dtype(self.device):
-            logits = torch.cat([self.screen(255 * pixels) for pixels in chunks(batch.pixels)])
-        return window_losses(logits, batch.cover)
-
-    def _backbone_losses(self, batch: Batch) -> Tensor:
-        tokens = self.backbone(self.adapter, batch.pixels)
-        with in_fast_dtype(self.device):
-            logits = token_grid(self.rows(tokens))
-        return window_losses(logits, batch.cover)
+    screen.to(memory_format=torch.channels_last).requires_grad_()
+    descend({screen: rate}, losses, batches, steps, device, checkpoint)
 
 
 def _drawn(sizes: Tensor, share: float) -> tuple[Tensor, Tensor]:
@@ -78,11 +51,42 @@ def _drawn(sizes: Tensor, share: float) -> tuple[Tensor, Tensor]:
     return rows[:count], (priorities[count] / sizes[rows[:count]]).clamp_min(1)
 
 
-def _last_layer(rows: RowScorer, votes: dict[str, Tensor]) -> RowScorer:
-    """Once the backbone is adapted, earlier layers add little more than a constant to each vote."""
-    *earlier, name = rows.layers
-    scorer = RowScorer(rows.config.model_copy(update={"widths": {name: rows.config.widths[name]}}))
-    layer = scorer.per_layer[0] = cast(LayerRows, rows.per_layer[-1])
-    layer.weights.weight.div_(len(rows.layers))
-    layer.weights.bias.add_(sum(votes[each].mean((0, 1)) for each in earlier)).div_(len(rows.layers))
-    return scorer
+def refit_patch_votes(rows: RowScorer, backbone: Tokens, batches: Iterable[Batch]) -> None:
+    """A logistic regression from all rows' outputs to whether a token lies on a patch."""
+    layers = cast(list[LayerRows], rows.per_layer)
+    outputs, on_patch = [], []
+    with torch.no_grad():
+        for pixels, cover in batches:
+            tokens = backbone(pixels)
+            grid = round(tokens[rows.layers[0]].shape[1] ** 0.5)
+            share = functional.adaptive_avg_pool2d(cover[:, _PATCH], grid).flatten(1)
+            kept = _sampled_tokens(share)
+            pairs = zip(layers, rows.layers, strict=True)
+            outputs.append(torch.cat([layer.outputs(tokens[name][kept]) for layer, name in pairs], 1).half())
+            on_patch.append(share[kept] > 0.5)
+    fitted = _logistic_regression(torch.cat(outputs), torch.cat(on_patch))
+    with torch.no_grad():
+        for layer, weight in zip(layers, fitted.weight[0].chunk(len(layers)), strict=True):
+            layer.weights.weight[_PATCH] = weight * len(layers)  # A vote is the mean over the layers.
+            layer.weights.bias[_PATCH] = fitted.bias[0]
+
+
+def _sampled_tokens(share: Tensor) -> Tensor:
+    """A few on each patch, as many on the sticker in its twin, and some elsewhere. None on a patch's edge."""
+    patched, _, hard = (share > 0.5).chunk(3)
+    spot = torch.cat([patched, patched, hard])
+    chance = torch.where(spot, _TOKENS_ON_SPOT / spot.sum(1, keepdim=True).clamp_min(1), _SHARE_ELSEWHERE)
+    return (torch.rand_like(share) < chance) & ((share > 0.5) | (share == 0))
+
+
+def _logistic_regression(inputs: Tensor, labels: Tensor) -> nn.Linear:
+    model = nn.Linear(inputs.shape[1], 1, device=inputs.device)
+    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
+    for step in range(_FIT_STEPS):
+        optimiser.param_groups[0]["lr"] = _FIT_RATE * (1 - step / _FIT_STEPS)
+        rows = torch.randint(len(inputs), (_FIT_BATCH,), device=inputs.device)
+        logits = model(inputs[rows].float())[:, 0]
+        optimiser.zero_grad()
+        functional.binary_cross_entropy_with_logits(logits, labels[rows].float()).backward()
+        optimiser.step()
+    return model

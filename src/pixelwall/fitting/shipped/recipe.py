@@ -3,6 +3,7 @@
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.record import ModelRecord
 from pixelwall.detectors.window_net import Search, WindowSettings
+from pixelwall.fitting.shipped.examples import Mix
 from pixelwall.sae.trainer import SaeConfig
 
 
@@ -32,21 +33,30 @@ class Recipe(Settings):
 
     scorer: str = "adapted"
     """The candidate to polish and ship."""
-    polish_steps: int = 1000
-    polish_pairs: int = 32
-    polish_rates: tuple[float, float, float] = (2e-4, 6e-4, 1e-4)
-    """Of the screen, the rows and the adapter."""
+    screen_steps: int = 1000
+    screen_pairs: int = 32
+    screen_rate: float = 2e-4
+    screen_mix: Mix = Mix(kinds=(76, 22, 2), treatments=(6, 3, 2, 4, 1, 1.5, 2, 3), moved=0.35, halved=0.25)
+    patch_batches: int = 500
+    """Of four patches each, from which their votes are fitted again."""
 
     windows: WindowSettings = WindowSettings(
         searches=(
             Search(kind="perturbation", side=224),
-            Search(kind="perturbation", side=140, offset=1.5),
-            Search(kind="perturbation", side=84, offset=3),
-            Search(kind="patch", side=42, offset=-2),
+            Search(kind="perturbation", side=140, offset=2.05),
+            Search(kind="perturbation", side=84, offset=2.51),
+            Search(kind="patch", side=42, offset=-0.3),
             Search(kind="noise", side=112, offset=-2),
         ),
+        allowance=0.152,
+        clear_below=-3.7,
+        keyed_offset=2.0,
     )
+    """The offsets line up the searches' clean tails, and the allowance is their rise with size.
+
+    They are fixed, because the few highest scores of one split set them too unsteadily.
+    """
     made: int = 40
-    """Pictures of each rendered and each treated kind, for tuning and again for calibration."""
-    fpr: float = 0.008
+    """Pictures of each rendered and each treated kind, for calibration."""
+    fpr: float = 0.013
     """Of a set that is far harder than ordinary traffic. Chosen on `dev` rows."""

@@ -18,10 +18,11 @@ from pixelwall.detectors.part import Part
 from pixelwall.detectors.rows import LayerRows, RowScorer
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.detectors.window_net import token_grid
-from pixelwall.fitting.shipped.descent import AdaptedBackbone, descend, in_fast_dtype, window_losses
+from pixelwall.fitting.shipped.descent import descend, in_fast_dtype, window_losses
 from pixelwall.fitting.shipped.examples import KINDS, Batch, Examples
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.models.backbone import Backbone
+from pixelwall.models.runtime import fast_dtype
 from pixelwall.sae.selection import FeatureSelector
 from pixelwall.sae.topk import TopKSae
 from pixelwall.sae.trainer import SaeTrainer
@@ -35,7 +36,7 @@ class Training:
     ) -> None:
         self.recipe, self.examples, self.backbone = recipe, examples, backbone
         self.device, self.workers = device, workers
-        self.adapted = AdaptedBackbone(backbone, device)
+        self.adapted = _AdaptedBackbone(backbone, device)
 
     def run(self, checkpoint: Path) -> dict[str, list[Part]]:
         """The parts of each candidate detector, going on from the checkpoint if there is one."""
@@ -117,6 +118,29 @@ class Training:
             self.device,
             checkpoint,
         )
+
+
+class _AdaptedBackbone:
+    """Runs a backbone with an adapter's changes, so that gradients reach the adapter."""
+
+    def __init__(self, backbone: Backbone, device: torch.device) -> None:
+        paths = {weight: path for path, weight in backbone.named_parameters()}
+        self._paths = {name: paths[weight] for name, weight in backbone.adaptable().items()}
+        # An adapter's changes are added in float32, here as at load.
+        self._originals = {
+            name: weight.to(device, copy=True) for name, weight in backbone.adaptable().items()
+        }
+        self._dtype = fast_dtype(device)
+        self._backbone = backbone.place(device, self._dtype)
+        if device.type == "cpu":  # There, fused attention's backward pass is the slower one.
+            backbone.model.set_attn_implementation("eager")
+
+    def __call__(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
+        weights = {
+            self._paths[name]: (self._originals[name] + change.view_as(self._originals[name])).to(self._dtype)
+            for name, change in adapter().items()
+        }
+        return torch.func.functional_call(self._backbone, weights, pixels)
 
 
 class _FavourDetail(nn.Module):
