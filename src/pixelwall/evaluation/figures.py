@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from io import BytesIO
+from itertools import cycle
 from textwrap import fill
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import figure, rc_context
+from matplotlib import colormaps, figure, rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from PIL import Image
 
 from pixelwall.evaluation.findings import Example, Figure
@@ -20,6 +22,8 @@ from pixelwall.evaluation.samples import Sample
 
 _ACROSS = 4
 _CLEAN = "#8a94a0"
+_COLOURS = [to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+"""The usual ten, then their light shades."""
 _MAGNIFICATION = 8
 _NOT_IN_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
@@ -69,7 +73,7 @@ def finished(title: str, canvas: figure.Figure) -> Figure:
 
 def _colours(panels: Mapping[str, Scores]) -> dict[str, str]:
     names = dict.fromkeys(name for scores in panels.values() for name in scores.attacked)
-    return {name: f"C{index}" for index, name in enumerate(names)}
+    return dict(zip(names, cycle(_COLOURS)))
 
 
 def roc_curves(title: str, panels: Mapping[str, Scores]) -> Figure:

@@ -57,7 +57,8 @@ def _check_is_ours(out: Path) -> None:
 def _summary(
     config: Config, device: torch.device, done: dict[str, Findings], pending: list[str]
 ) -> dict[str, Any]:
-    processor = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    processor = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
     return {
         "format": FORMAT,
         "title": config.title,
