@@ -1,6 +1,6 @@
 """The screen: a small convolutional net on raw pixels, cheap enough to run over a whole large picture.
 
-It picks the windows that the backbone looks at, and may clear one that is plainly clean. It flags nothing.
+It picks the windows that the backbone looks at, clears plainly clean ones, and has a vote on patches.
 """
 
 import math
@@ -58,12 +58,14 @@ class Screen(Part):
 
 
 class Int8Screen:
-    """What a screen computes on uint8 levels, in less than half the time."""
+    """What a screen computes on whole grey levels, in less than half the time."""
 
     def __init__(self, screen: Screen) -> None:
         self._screen, self.cell = screen, screen.cell
 
     def __call__(self, levels: Tensor) -> Tensor:
+        if levels.is_floating_point():
+            levels = levels.round().byte()
         for layer in self._layers:
             levels = layer(levels)
         return levels

@@ -39,6 +39,8 @@ class WindowSettings(Settings):
     max_windows: PositiveInt = 12
     doubt: tuple[float, float] = (-2.0, 3.5)
     """A window scoring in this range gets a second look: turned, shifted and enlarged, then averaged."""
+    shared: tuple[str, ...] = ()
+    """For these kinds the second look is the screen's: its votes are averaged with the backbone's."""
     allowance: NonNegativeFloat = 0.0
     """The threshold rises by this for each doubling of the pixels past one window."""
     clear_below: float | None = None
@@ -77,8 +79,24 @@ class WindowNet(nn.Module):
 
     def reconsidered(self, pixels: Tensor, votes: Tensor) -> Tensor:
         """`votes`, with those of doubtful windows replaced by the mean of several looks."""
-        scores, (low, high) = self.pool(votes).scores.amax(1), self.settings.doubt
-        doubtful = ((scores > low) & (scores < high)).nonzero()[:, 0]
+        scores, (low, high) = self.pool(votes).scores, self.settings.doubt
+        shared = scores.new_tensor([s.kind in self.settings.shared for s in self.settings.searches]).bool()
+        own, suspect = scores.masked_fill(shared, -math.inf).amax(1), (scores[:, shared] > low).any(1)
+        looked = self._looked_again(pixels, votes, (own > low) & (own < high))
+        kinds = votes.new_tensor([kind in self.settings.shared for kind in self.kinds]).bool().view(-1, 1, 1)
+        return torch.where(kinds, self._with_screen(pixels, votes, suspect), looked)
+
+    def _with_screen(self, pixels: Tensor, votes: Tensor, wanted: Tensor) -> Tensor:
+        rows = wanted.nonzero()[:, 0]
+        if not len(rows):
+            return votes
+        second = functional.interpolate(
+            self.screen_votes(255 * pixels[rows]), votes.shape[-1], mode="bilinear"
+        )
+        return votes.index_copy(0, rows, (votes[rows] + second.to(votes.device)) / 2)
+
+    def _looked_again(self, pixels: Tensor, votes: Tensor, wanted: Tensor) -> Tensor:
+        doubtful = wanted.nonzero()[:, 0]
         if not len(doubtful):
             return votes
         batch = 1 if pixels.device.type == "cpu" else 32

@@ -206,7 +206,7 @@ class WindowViews:
         net = self.net
         if self._clearing is None:
             return net.reconsidered(pixels, self._first_look(pixels).cpu())
-        votes = net.screen_votes((pixels * 255).round_().byte())
+        votes = net.screen_votes(255 * pixels)
         unsure = ~(net.pool(votes).scores.amax(1) < self._clearing.below)  # A NaN is not cleared.
         votes = functional.interpolate(votes, self._clearing.grid, mode="bilinear")
         if unsure.any():
