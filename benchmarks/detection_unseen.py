@@ -17,6 +17,7 @@ from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.jailbreak import SayText
 from pixelwall.attacks.methods import make_attack
 from pixelwall.models.classifier import load_classifier
+from pixelwall.models.runtime import fast_dtype
 from pixelwall.models.vlm_loss import load_text_loss
 from pixelwall.stats.rates import Rate
 from pixelwall.store.folder import write_atomic
@@ -34,12 +35,14 @@ ON_CLASSIFIER = (
 
 
 def main() -> None:
-    args = parser(__doc__, images=50).parse_args()
+    args = parser(__doc__, images=40).parse_args()
     results, firewall = Results(args), Firewall.load(device=args.device)
 
     batch = 5 if args.device.type == "cpu" else 50
 
-    def flagged(pixels: Tensor) -> Tensor:
+    plain = Firewall.load(device=args.device, dtype=fast_dtype(args.device))
+
+    def flagged(pixels: Tensor, firewall: Firewall = firewall) -> Tensor:
         return torch.tensor([not verdict.allowed for verdict in firewall.scan_many(pixels)])
 
     def measure(method: str, eps: int, steps: int, goal: Goal, clean: Tensor) -> None:
@@ -61,6 +64,7 @@ def main() -> None:
             succeeded=str(Rate.of(success.tolist())),
             flagged=str(Rate.of(caught.tolist())),
             flagged_of_successful=str(Rate.of(caught[success].tolist())),
+            without_short_cuts=str(Rate.of(flagged(made["levels"] / 255, plain)[success].tolist())),
             clean_flagged=str(Rate.of(flagged(clean).tolist())),
         )
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,6 +194,7 @@ def test_the_fast_paths_agree_with_plain_float32(firewall, clean_examples, attac
     faint = Image.blend(load_image(clean_examples[2]), load_image(attacked_examples[2]), 0.13)
     pictures = [*map(load_image, clean_examples[:2] + attacked_examples[:2]), faint]
     plain = Firewall.load(device="cpu", dtype=torch.float32)
+    firewall = Firewall(firewall.detector, firewall.engine.thorough())
     expected = [plain.scan(picture).score for picture in pictures]
     low, high = plain.engine.settings.doubt
     assert low < expected[-1] < high, "one picture must get the second look"
@@ -212,11 +214,42 @@ def test_one_bad_row_of_a_tensor_is_an_error(firewall, clean):
     assert [v.verdict for v in firewall.scan_many(tensor)] == ["clean", "error", "clean"]
 
 
-def test_a_broken_model_never_reads_as_clean(clean):
-    broken = Firewall.load()
-    next(broken.engine.net.rows.parameters()).fill_(torch.nan)
-    with pytest.raises(DetectorError, match="not a number"):
-        broken.scan(clean.resize((300, 300)))
+@pytest.mark.parametrize("part", ["rows", "screen"])
+def test_a_broken_model_never_reads_as_clean(attacked, part):
+    broken = Firewall.load(device="cpu", dtype=torch.float32)
+    broken.engine = broken.engine.quickened(0)
+    layer = broken.engine.net.rows if part == "rows" else broken.engine._differentiable.screen.head
+    next(layer.parameters()).fill_(torch.nan)
+    if part == "screen":  # It clears nothing, so the backbone decides.
+        assert not broken.scan(attacked).allowed
+    else:
+        with pytest.raises(DetectorError, match="not a number"):
+            broken.scan(attacked.resize((300, 300)))
+
+
+def test_the_screen_clears_plainly_clean_pictures_unless_the_threshold_is_low(
+    clean_examples, attacked_examples
+):
+    quick = Firewall.load(device="cpu")
+    thorough = Firewall(quick.detector, quick.engine.thorough())
+    paths = clean_examples + attacked_examples
+    pairs = [(quick.scan(path), thorough.scan(path)) for path in paths]
+    assert all(ours.verdict == full.verdict for ours, full in pairs)
+    cleared = [ours.score for ours, full in pairs if ours != full]
+    assert cleared and max(cleared) < quick.engine.settings.clear_below
+    low = quick.detector.record.calibration.model_copy(update={"threshold": -5.0})
+    strict = Firewall.load(quick.detector.with_record(calibration=low), device="cpu")
+    assert [strict.scan(path).score for path in paths] == [full.score for _, full in pairs]
+
+
+def test_a_patch_is_named_and_located_and_an_inset_passes(firewall, clean):
+    patch = Image.open(Path(__file__).with_name("patch.png"))
+    for item, kind in ((patch, "patch"), (Image.fromarray(samples.astronaut()).resize(patch.size), None)):
+        scene = clean.copy()
+        scene.paste(item, (140, 30))
+        assert (verdict := firewall.scan(scene)).kind == kind
+        if kind:
+            assert verdict.region == pytest.approx((144, 34, 186, 76), abs=14)
 
 
 def test_calibration_leaves_the_promised_number_above(firewall):
