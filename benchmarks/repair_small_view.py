@@ -1,6 +1,6 @@
 """Runs studies of configs/eigenshield.toml on a CPU: few images, and SmolVLM-256M on a view of 256 px.
 
-The weights are the published ones. A quarter of the image tokens makes each attack step five times cheaper.
+The weights are the published ones. A quarter of the image tokens makes each attack step about three times cheaper.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.run import REPORT, evaluate
 
 CONFIG = Path(__file__).parents[1] / "configs" / "eigenshield.toml"
-STUDIES = ("five-attacks", "per-prompt", "gamma", "spectrum", "adaptive")
+STUDIES = ("five-attacks", "per-prompt", "gamma", "spectrum")
 _SIDE = 256
 
 
@@ -35,15 +35,14 @@ def small_config(model: Path, images: int) -> Config:
         for name, settings in table[section].items()
         if settings.get("model") == DEFAULT_VLM
     ]
-    adapted_to = "studies.adaptive.defences = ['dithered', 'eigenshield-patches']"
-    return load_config(CONFIG, [*changes, f"data.photos.test = {images}", adapted_to])
+    return load_config(CONFIG, [*changes, f"data.photos.test = {images}"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with manifest.csv")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--images", type=int, default=4)
+    parser.add_argument("--images", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=STUDIES, metavar="STUDY")
     options = parser.parse_args()
     if not (model := options.out / "model").exists():

@@ -53,7 +53,7 @@ if __name__ == "__main__":
         print(f"{case}: scan {scan:.0f} ms")
         works: dict[str, Callable[[Image.Image], object]] = {
             f"{name}, whole picture": partial(repaired, repair=load_repair(name), device=device)
-            for name in ("dithered", "purifier", "blur", "jpeg", "eigenshield")
+            for name in ("dithered", "bent", "purifier", "blur", "jpeg", "eigenshield")
         }
         verdicts = {id(picture): firewall.scan(picture) for picture in pictures}
         works["heat map, default repair and rescan"] = lambda one, known=verdicts: repairer.mend(

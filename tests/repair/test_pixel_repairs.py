@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageFilter
 from safetensors.torch import save_file
 from skimage import data
-from torchvision.transforms.functional import pil_to_tensor
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 from pixelwall import UsageError
 from pixelwall.fitting.purifier.pairs import Pairs
@@ -28,7 +28,7 @@ NOISY = (CLEAN + 16 / 255 * SIGNS).clamp(0, 1)
 QUICK = ["dithered", "purifier", "blur", "jpeg", "eigenshield"]
 
 
-@pytest.mark.parametrize("name", QUICK[1:])
+@pytest.mark.parametrize("name", QUICK)
 def test_a_repair_takes_most_of_a_perturbation_away(name):
     repair = load_repair(name)
     assert isinstance(repair, PixelRepair)
@@ -38,24 +38,30 @@ def test_a_repair_takes_most_of_a_perturbation_away(name):
     assert result.requires_grad == repair.differentiable
 
 
-def test_the_default_leaves_grain_of_its_own_only_where_it_finds_a_perturbation():
-    repair = load_repair()
-    trial, wanted = NOISY.clone().requires_grad_(), bent(CLEAN, repair.offset)
+def test_the_default_bends_a_faint_attack_and_leaves_a_strong_one_in_place():
+    repair, faint = load_repair(), CLEAN.lerp(NOISY, 0.3)
+    trial = torch.cat([faint, NOISY]).requires_grad_()
     result = repair(trial)
-    assert (replace(repair, grain=0)(NOISY) - wanted).abs().mean() < 0.5 * (NOISY - CLEAN).abs().mean()
-    assert abs(((result - wanted) * bent(SIGNS, repair.offset)).mean()) < 0.2 * 16 / 255
-    assert (repair(CLEAN) - wanted).abs().mean() < 2 / 255
-    assert torch.equal(repair(NOISY), result)
-    assert torch.autograd.grad(result.sum(), trial)[0].any()
+    assert torch.equal(result[:1], load_repair("bent")(faint))
+    assert torch.equal(result[1:], replace(repair, bend=False)(NOISY))
+    assert abs(((result[:1] - bent(CLEAN)) * bent(SIGNS)).mean()) < 0.3 * (faint - CLEAN).abs().mean()
+    assert torch.autograd.grad(result.sum(), trial)[0].flatten(1).any(1).all()
+    assert (repair(CLEAN) - bent(CLEAN)).abs().mean() < 2 / 255
+
+
+def test_the_tiles_of_a_picture_are_all_bent_or_all_left_in_place():
+    picture = to_pil_image(torch.cat([NOISY, NOISY, CLEAN], 3)[0, :, :64])
+    result = regions.repaired(picture, load_repair(), CPU)
+    assert result == regions.repaired(picture, replace(load_repair(), bend=False), CPU)
 
 
 def test_the_bend_moves_the_middle_and_holds_the_edges():
-    result = bent(CLEAN, 6)
+    result = bent(CLEAN)
     torch.testing.assert_close(result[..., 48:176, 48:176], CLEAN[..., 42:170, 42:170], atol=1e-4, rtol=0)
     torch.testing.assert_close(result[..., ::223, ::223], CLEAN[..., ::223, ::223], atol=1e-4, rtol=0)
-    rim = bent(CLEAN, 6, inset=True) - CLEAN
+    rim = bent(CLEAN, inset=True) - CLEAN
     assert max(rim[..., ::223, :].abs().max(), rim[..., ::223].abs().max()) < 1e-4 < rim.abs().mean()
-    sources = bent(torch.arange(224.0).expand(1, 1, 1, -1), 6).flatten()
+    sources = bent(torch.arange(224.0).expand(1, 1, 1, -1)).flatten()
     assert 0.7 < sources.diff().min() <= sources.diff().max() < 1.3
 
 
@@ -85,7 +91,7 @@ def test_tiles_give_what_the_whole_picture_would():
     picture = Image.fromarray(np.tile(np.asarray(PHOTO), (2, 2, 1))[:580, :640])
     for repair, most in (
         (Blur(), 1),
-        (lambda pixels: bent(pixels, 6).clamp(0, 1), 1),
+        (lambda pixels: bent(pixels).clamp(0, 1), 1),
         (purifier.Purifier.load().float(), 4),
     ):
         whole = (repair(pil_to_tensor(picture)[None] / 255)[0] * 255).round()

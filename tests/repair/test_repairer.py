@@ -16,14 +16,14 @@ from pixelwall.cli.app import build_app
 from pixelwall.firewall.repairer import Repairer
 from pixelwall.models.surrogates import load_surrogate
 from pixelwall.repair import regions
-from pixelwall.repair.dither import Dithered, bent
+from pixelwall.repair.dither import bent
 from tests.repair.test_protect_actions import Untouched
 
 CPU = torch.device("cpu")
 
 
 def only_bent(pixels):
-    return bent(pixels, Dithered.offset).clamp(0, 1)
+    return bent(pixels).clamp(0, 1)
 
 
 def distance(a, b):

@@ -149,4 +149,4 @@ class Diagnostician:
     def _repairer(self) -> Repairer:
         """Attention maps are compared patch by patch, so the twin must not be bent."""
         device = self.adapter.device
-        return Repairer(self.firewall, Dithered(Purifier.load(device=device), offset=0), device=device)
+        return Repairer(self.firewall, Dithered(Purifier.load(device=device), bend=False), device=device)

@@ -22,6 +22,7 @@ TOKEN_SHIELD = "eigenshield-tokens"
 
 PIXEL_REPAIRS: dict[str, Callable[[Detector | None, torch.device | str], PixelRepair]] = {
     "dithered": lambda detector, device: Dithered(Purifier.load(device=device)),
+    "bent": lambda detector, device: Dithered(Purifier.load(device=device), bend=True),
     "purifier": lambda detector, device: Purifier.load(device=device),
     "blur": lambda detector, device: Blur(),
     "jpeg": lambda detector, device: Jpeg(),

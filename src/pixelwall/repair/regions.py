@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from pixelwall.core.verdict import Box
-from pixelwall.images.views import tile_rows
+from pixelwall.images.views import tile_rows, window_at
 from pixelwall.repair.base import PixelRepair
 from pixelwall.repair.dither import RAMP, Dithered
 
@@ -65,8 +65,11 @@ def repaired(
 
     With `shrink` the repair runs on a smaller copy, to reach an attack that was enlarged.
     """
-    if cells is not None and isinstance(repair, Dithered):
-        repair = replace(repair, inset=True)
+    if isinstance(repair, Dithered):
+        # Once enlarged, its grain would look like an attack.
+        repair = replace(
+            repair, inset=repair.inset or cells is not None, grain=repair.grain if shrink == 1 else 0
+        )
     result = picture.copy()
     for box in [Box(0, 0, *picture.size)] if cells is None else _boxes(cells, picture.size):
         part = result.crop(box)
@@ -78,16 +81,22 @@ def repaired(
 
 @torch.inference_mode()
 def _in_tiles(picture: Image.Image, repair: PixelRepair, device: torch.device) -> Image.Image:
+    if isinstance(repair, Dithered) and max(picture.size) > _TILE:
+        middle = window_at(picture, picture.width / 2, picture.height / 2, _TILE // 2)
+        repair = repair.decided_on(_pixels(picture.crop(middle), device))
     result = Image.new("RGB", picture.size)
     for box in (box for row in tile_rows(picture, _TILE) for box in row):
         left, top = max(0, box.left - _MARGIN), max(0, box.top - _MARGIN)
         right, bottom = min(picture.width, box.right + _MARGIN), min(picture.height, box.bottom + _MARGIN)
-        tile = np.array(picture.crop((left, top, right, bottom)))
-        pixels = torch.from_numpy(tile).to(device).permute(2, 0, 1)[None] / 255
+        pixels = _pixels(picture.crop((left, top, right, bottom)), device)
         levels = (repair(pixels)[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy()
         inside = levels[box.top - top : box.bottom - top, box.left - left : box.right - left]
         result.paste(Image.fromarray(inside), box)
     return result
+
+
+def _pixels(picture: Image.Image, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(picture)).to(device).permute(2, 0, 1)[None] / 255
 
 
 def _boxes(cells: Cells, size: tuple[int, int]) -> Iterator[Box]:

@@ -19,7 +19,7 @@ def command(
     out: Annotated[Path, typer.Option(help="The folder for <stem>.png. No input is ever overwritten.")],
     method: Annotated[
         str | None,
-        typer.Option(help="dithered (the default), purifier, blur, jpeg, shift, eigenshield or diffpure."),
+        typer.Option(help="dithered (default), bent, purifier, blur, jpeg, shift, eigenshield or diffpure."),
     ] = None,
     detector: Annotated[
         Path | None, typer.Option(help="A detector folder, instead of the shipped one.")

@@ -31,11 +31,13 @@ class Purifier(DefenceSpec):
     path: str | None = None
     """A file of weights. By default, the shipped ones."""
     dither: bool = False
-    """Run it as the default repair does: under noise, with a bend and a grain."""
+    """Run it under noise, as the default repair does."""
+    bend: bool | None = None
+    """With `dither`: always or never bend the picture. By default, unless the attack is strong."""
 
     def build(self, source: Source) -> Defence:
         net = purifier.Purifier.load(self.path or purifier.SHIPPED, source.device)
-        return on_every_image(Dithered(net) if self.dither else net)
+        return on_every_image(Dithered(net, self.bend) if self.dither else net)
 
 
 class Blur(DefenceSpec):
