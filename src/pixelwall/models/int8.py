@@ -85,7 +85,7 @@ class Linear:
         # The kernel takes off a whole zero point, so that only what is left of it meets unrounded weights.
         self._zero = 128 if grid.zero.ndim else int(grid.zero)
         self._bias = bias.float() - (weight * (grid.zero - self._zero)).sum(1)
-        self._ending = (
+        self._ending: tuple[object, ...] = (
             *_output(into),
             *(("gelu", [], "none") if isinstance(into, Grid) else ("none", [], "")),
         )
@@ -106,7 +106,7 @@ class Convolution:
         source = (float(grid.step), int(grid.zero))
         packed = _onednn.qconv_prepack(levels, scales, *source, *shape, None)
         bias = None if layer.bias is None else layer.bias.detach().float()
-        ending = (*_output(into), "relu" if isinstance(into, Grid) else "none", [], None)
+        ending: tuple[object, ...] = (*_output(into), "relu" if isinstance(into, Grid) else "none", [], None)
         self._arguments = (*source, packed, scales, zeros, bias, *shape, *ending)
 
     def __call__(self, inputs: Tensor) -> Tensor:
