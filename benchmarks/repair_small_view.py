@@ -1,6 +1,6 @@
 """Runs studies of configs/eigenshield.toml on a CPU: few images, and SmolVLM-256M on a view of 256 px.
 
-The weights are the published ones. A quarter of the image tokens makes each attack step about three times cheaper.
+The weights are the published ones. With a quarter of the tokens an attack costs about a third.
 """
 
 import argparse

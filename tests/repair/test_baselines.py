@@ -121,3 +121,4 @@ def test_every_kind_runs_in_an_evaluation(tmp_path):
     assert few["Threshold over the edge"].value >= many["Threshold over the edge"].value > 1
     assert few["Variance kept"].value <= many["Variance kept"].value < 1
     assert len(found["spectrum"].figures) == 4
+    assert not any(b"mathdefault" in figure.svg for figure in found["spectrum"].figures)

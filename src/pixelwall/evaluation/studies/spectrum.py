@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from matplotlib import figure
+from matplotlib import figure, ticker
 from torch import Tensor
 
 from pixelwall.attacks.jailbreak import CANARY, DEFAULT_PROMPT
@@ -99,6 +99,11 @@ def _plots(name: str, shield: EigenShield, eigenvalues: dict[str, Tensor]) -> Fi
             rbns.semilogx(levels[chosen], scores[chosen], ".", color=colour, label=label)
         rbns.axvline(shield.threshold, color="black", linestyle="--", linewidth=0.8)
         rbns.set(xlabel="eigenvalue over the edge", ylabel="nonconformity")
+        # Reports draw text as it is, and the default labels of a logarithmic axis are TeX.
+        for axis in (spectra.yaxis, rbns.xaxis):
+            axis.set_major_formatter(ticker.LogFormatter())
+            axis.set_minor_formatter(ticker.LogFormatter())
+        each_image.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
         sweep.plot(_GAMMAS, [shield.with_settings(gamma=gamma).threshold for gamma in _GAMMAS], color="black")
         sweep.set(xlabel="gamma", ylabel="threshold over the edge")
         return figures.finished(f"{name}. The dashed upright line is the threshold.", canvas)
