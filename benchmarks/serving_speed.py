@@ -49,7 +49,7 @@ def delay(data: Path, ports: dict[str, int], rounds: int) -> None:
 
 
 def throughput(data: Path, port: int, rounds: int) -> None:
-    firewall = Firewall.load()
+    firewall = Firewall.load().keyed("the proxy takes the keyed look too")
     print(f"Images a second, median of {rounds} alternating rounds after a warm-up, none cached")
     for folder, count, clients in (("nips17/clean", 96, 32), ("coco", 32, 32), ("large", 8, 8)):
         images, rates = files(data, folder, count), []

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 from pixelwall.core.errors import UsageError
 from pixelwall.evaluation.attacking import AttackSpec
@@ -195,7 +196,8 @@ def test_the_firewall_is_scored_as_a_scan_and_can_be_adapted_to(folder):
     verdicts = Firewall.load(device="cpu").scan_many(images.pictures())
     margins = [verdict.score - verdict.threshold for verdict in verdicts]
     assert guard.scores(images) == pytest.approx(margins, abs=0.05)
+    plain = Firewall.load(device="cpu", dtype=torch.float32).scan_many(images.pictures())
     assert guard.as_attacker_sees_it().soft_margin(images.pixels()).tolist() == pytest.approx(
-        margins, abs=0.1
+        [verdict.score - verdict.threshold for verdict in plain], abs=0.1
     )
     assert guard.obstacles(images) == {"flat": False, "random": False}

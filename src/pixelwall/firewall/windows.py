@@ -149,8 +149,8 @@ class WindowViews:
     def soft_score(self, pixels: Tensor) -> Tensor:
         """A differentiable stand-in for the score of pictures [batch, 3, height, width] in [0, 1].
 
-        It is exact for a picture of one window. For a larger one it covers the whole view and a grid
-        of windows at full size.
+        For a picture of one window it is the score without short cuts. For a larger one it covers the
+        whole view and a grid of windows at full size.
         """
         side = self.settings.side
         pixels = pixels.to(self.device, torch.float32)

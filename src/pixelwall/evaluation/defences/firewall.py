@@ -10,8 +10,8 @@ from pixelwall.detectors.pip import PipScorer
 from pixelwall.evaluation.defence import Defence, DefenceSpec, Source
 from pixelwall.firewall.standalone import Firewall
 
-_SLACK = 0.1
-"""An attacker stays this far under the threshold, since rounding moves a score from one batch to the next."""
+_SLACK = 0.5
+"""An attacker stays this far under the threshold, since a real scan rounds otherwise than the soft score."""
 
 
 class SavedDetector(DefenceSpec):
