@@ -15,6 +15,7 @@ from torchvision.transforms.functional import to_tensor
 
 from pixelwall import DetectorError, Firewall, ImageError, ImageTooLargeError, UsageError, load_image
 from pixelwall.attacks.scaling import hide_by_scaling
+from pixelwall.detectors.screen import Int8Screen
 from pixelwall.firewall.sweep import outliers, peaks
 from pixelwall.images.limits import Limits
 
@@ -225,6 +226,11 @@ def test_a_broken_model_never_reads_as_clean(attacked, part):
     else:
         with pytest.raises(DetectorError, match="not a number"):
             broken.scan(attacked.resize((300, 300)))
+
+
+def test_integers_that_disagree_with_floating_point_are_not_used(attacked, monkeypatch):
+    monkeypatch.setattr(Int8Screen, "__call__", lambda _, levels: torch.full((len(levels), 3, 14, 14), -20.0))
+    assert not Firewall.load(device="cpu").scan(attacked).allowed
 
 
 def test_the_screen_clears_plainly_clean_pictures_unless_the_threshold_is_low(

@@ -58,6 +58,7 @@ class KeyedLook:
         """Of the whole picture and, as an attacker can fool the screen too, of one window drawn blindly."""
         side = self._engine.settings.side
         whole = whole_view(picture, side)
+        # Keyed on the shrunken view, so that a change too small to show there buys no fresh draw.
         rng = np.random.default_rng(list(hmac.digest(self._key, whole.tobytes(), "sha256")))
         views: list[tuple[View, Box]] = [(whole, Box(0, 0, *picture.size))]
         if max(picture.size) > 2 * side and min(picture.size) >= MIN_SIDE:

@@ -117,7 +117,7 @@ class Firewall:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for firewalls that give equal verdicts: a key for caches."""
+        """Names the detector and the secret, but not the precision: a key for caches."""
         return self.detector.fingerprint + (f"-{self._keyed.fingerprint}" if self._keyed else "")
 
     def scan(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Verdict:

@@ -96,7 +96,11 @@ class WindowViews:
         votes = net(pixels)
         if self._int8 and isinstance(net.screen, Screen):
             rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings)
-            if (rounded(pixels) - votes).abs().mean() < _INT8_TOLERANCE:
+            gaps = (
+                rounded(pixels) - votes,
+                rounded.screen_votes(255 * pixels) - net.screen_votes(255 * pixels),
+            )
+            if all(gap.abs().mean() < _INT8_TOLERANCE for gap in gaps):
                 quick.net = quick._first_look = rounded
         # A threshold below the range of doubt asks for finer scores than the screen can stand in for.
         if self.settings.clear_below is not None and threshold > self.settings.doubt[0]:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from pixelwall.serving.scanner import Scanned, Scanner, Upload
 from pixelwall.serving.sources import decode_inline, fetch_all, is_remote
 from pixelwall.serving.telemetry import Telemetry, Visit
 from pixelwall.serving.wire import Slot
-from pixelwall.store.secret import load_secret
+from pixelwall.store.secret import VARIABLE, load_secret
 
 LARGE_BODY = 2**19
 """Work on more bytes than this leaves the event loop, where it would hold up every other request."""
@@ -57,6 +58,8 @@ class Gate:
         firewall = Firewall.load(config.detector, device=config.device)
         if config.keyed and firewall.takes_secret:
             firewall = firewall.keyed(load_secret(config.secret_file))
+        elif config.keyed and (config.secret_file or os.environ.get(VARIABLE)):
+            logger.warning("the secret is not used: this detector takes no keyed look")
         return cls(firewall, config)
 
     async def clear(self, slots: Sequence[Slot], body_size: int, visit: Visit) -> None:
