@@ -4,7 +4,6 @@ It picks the windows that the backbone looks at, clears plainly clean ones, and 
 """
 
 import math
-from functools import cached_property
 from itertools import pairwise
 from typing import cast
 
@@ -61,7 +60,17 @@ class Int8Screen:
     """What a screen computes on whole grey levels, in less than half the time."""
 
     def __init__(self, screen: Screen) -> None:
-        self._screen, self.cell = screen, screen.cell
+        self.cell = screen.cell
+        self._layers: list[int8.Convolution] = []
+        features = screen.features(255 * int8.range_pictures(64))
+        grid = int8.Grid(torch.tensor(_STEP), torch.tensor(_ZERO))
+        for depth, convolution in enumerate(cast(list[nn.Conv2d], screen.convolutions)):
+            features = convolution(features).relu_()
+            # These pictures take the first layers to their limits, and faint detail needs fine steps.
+            low, high = features.float().aminmax()
+            source, grid = grid, int8.Grid.above(low, high, 1 if depth < 2 else 2)
+            self._layers.append(int8.Convolution(convolution, source, grid))
+        self._layers.append(int8.Convolution(screen.head, grid, torch.float32))
 
     def __call__(self, levels: Tensor) -> Tensor:
         if levels.is_floating_point():
@@ -69,16 +78,3 @@ class Int8Screen:
         for layer in self._layers:
             levels = layer(levels)
         return levels
-
-    @cached_property
-    def _layers(self) -> list[int8.Convolution]:
-        """Made on first use, since a picture of one window needs no screen."""
-        features = self._screen.features(255 * int8.range_pictures(64))
-        grid, layers = int8.Grid(torch.tensor(_STEP), torch.tensor(_ZERO)), []
-        for depth, convolution in enumerate(cast(list[nn.Conv2d], self._screen.convolutions)):
-            features = convolution(features).relu_()
-            # These pictures take the first layers to their limits, and faint detail needs fine steps.
-            low, high = features.float().aminmax()
-            source, grid = grid, int8.Grid.above(low, high, 1 if depth < 2 else 2)
-            layers.append(int8.Convolution(convolution, source, grid))
-        return [*layers, int8.Convolution(self._screen.head, grid, torch.float32)]
