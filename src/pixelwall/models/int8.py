@@ -56,44 +56,52 @@ class Grid(NamedTuple):
         return torch.addcdiv(self.zero + 0.5, values.float(), self.step).clamp_(0, 255).to(torch.uint8)
 
 
-class _Weights(NamedTuple):
+class Weights(NamedTuple):
+    """Signed bytes, with a scale for each output channel."""
+
     levels: Tensor
     scales: Tensor
-    zeros: Tensor
+
+    @property
+    def zeros(self) -> Tensor:
+        return torch.zeros(len(self.scales), dtype=torch.long)
 
 
-def _rounded(weight: Tensor, keep_sums: bool = False) -> _Weights:
+def _rounded(weight: Tensor, keep_sums: bool = False) -> Weights:
     scales = weight.flatten(1).abs().amax(1).clamp_min(1e-12) / 126
     levels = weight.flatten(1) / scales[:, None]
     if keep_sums:  # Each weight takes on the rounding error of those before it.
         levels = functional.pad(levels, (1, 0)).cumsum(1).round().diff(dim=1)
-    levels = levels.round_().to(torch.int8).view(weight.shape)
-    return _Weights(levels.contiguous(), scales, torch.zeros(len(scales), dtype=torch.long))
+    return Weights(levels.round_().to(torch.int8).view(weight.shape).contiguous(), scales)
 
 
 def _output(into: Grid | torch.dtype) -> tuple[float, int, torch.dtype | None]:
     return (float(into.step), int(into.zero), None) if isinstance(into, Grid) else (1.0, 0, into)
 
 
-class Linear:
-    """Takes bytes on `grid`. Gives floats of the type `into`, or bytes on that grid after a GELU."""
+class Product:
+    """Bytes less `zero`, times whole weights. Gives floats of the type `into`, or bytes after a GELU.
+
+    The inputs must be unsigned: on signed ones the kernel is a thousand times slower.
+    """
+
+    def __init__(self, weights: Weights, zero: int, bias: Tensor | None, into: Grid | torch.dtype) -> None:
+        packed = _onednn.qlinear_prepack(weights.levels, [256, weights.levels.shape[1]])
+        ending: tuple[object, ...] = ("gelu", [], "none") if isinstance(into, Grid) else ("none", [], "")
+        self._arguments = (1.0, zero, packed, weights.scales, weights.zeros, bias, *_output(into), *ending)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return _onednn.qlinear_pointwise(inputs, *self._arguments)
+
+
+class Linear(Product):
+    """A layer of floats as a `Product` that takes bytes on `grid`."""
 
     def __init__(self, weight: Tensor, bias: Tensor, grid: Grid, into: Grid | torch.dtype) -> None:
         weight = weight.float() * grid.step
-        levels, self._scales, self._zeros = _rounded(weight)
-        self._packed = _onednn.qlinear_prepack(levels, [256, weight.shape[1]])
         # The kernel takes off a whole zero point, so that only what is left of it meets unrounded weights.
-        self._zero = 128 if grid.zero.ndim else int(grid.zero)
-        self._bias = bias.float() - (weight * (grid.zero - self._zero)).sum(1)
-        self._ending: tuple[object, ...] = (
-            *_output(into),
-            *(("gelu", [], "none") if isinstance(into, Grid) else ("none", [], "")),
-        )
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return _onednn.qlinear_pointwise(
-            inputs, 1.0, self._zero, self._packed, self._scales, self._zeros, self._bias, *self._ending
-        )
+        zero = 128 if grid.zero.ndim else int(grid.zero)
+        super().__init__(_rounded(weight), zero, bias.float() - (weight * (grid.zero - zero)).sum(1), into)
 
 
 class Convolution:
@@ -101,13 +109,13 @@ class Convolution:
 
     def __init__(self, layer: nn.Conv2d, grid: Grid, into: Grid | torch.dtype) -> None:
         # On raw pixels, an error in a kernel's sum would let brightness swamp the faint detail that it reads.
-        levels, scales, zeros = _rounded(layer.weight.detach().float(), keep_sums=layer.in_channels == 3)
+        weights = _rounded(layer.weight.detach().float(), keep_sums=layer.in_channels == 3)
         shape = (list(layer.stride), list(layer.padding), [1, 1], 1)
         source = (float(grid.step), int(grid.zero))
-        packed = _onednn.qconv_prepack(levels, scales, *source, *shape, None)
+        packed = _onednn.qconv_prepack(*weights, *source, *shape, None)
         bias = None if layer.bias is None else layer.bias.detach().float()
         ending: tuple[object, ...] = (*_output(into), "relu" if isinstance(into, Grid) else "none", [], None)
-        self._arguments = (*source, packed, scales, zeros, bias, *shape, *ending)
+        self._arguments = (*source, packed, weights.scales, weights.zeros, bias, *shape, *ending)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return _onednn.qconv2d_pointwise(inputs, *self._arguments)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pixelwall.models.int8 import Product, Weights
+
 _ROWS = 256
 _EXTRA = 16
 """Columns added to make room for the bias, which leaves the width as the kernels like it."""
@@ -31,27 +33,11 @@ class Int8Encoder:
         parts = zip(weight.split(_ROWS), (bias.float() / self._constant).split(_ROWS), strict=True)
         levels, self._steps, lengths = map(torch.cat, zip(*(self._levels(*p) for p in parts), strict=True))
         self._lengths = lengths * self._steps
-        self._packed = torch.ops.onednn.qlinear_prepack(levels, [_ROWS, levels.shape[1]])
-        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        self._product = Product(Weights(levels, self._steps), 128, None, torch.bfloat16)
 
     def __call__(self, centred: Tensor) -> Rough:
         levels, steps, lengths = self._levels(centred, self._constant)
-        unsigned = levels.view(torch.uint8) ^ 128  # On signed input the kernel is a thousand times slower.
-        latents = torch.ops.onednn.qlinear_pointwise(
-            unsigned,
-            1.0,
-            128,
-            self._packed,
-            self._steps,
-            self._zeros,
-            None,
-            1.0,
-            0,
-            torch.bfloat16,
-            "none",
-            [],
-            "",
-        )
+        latents = self._product(levels.view(torch.uint8) ^ 128)
         return Rough(latents, steps.reciprocal().numpy(), lengths.numpy())
 
     def noise(self, length: np.ndarray, value: np.ndarray, latents: np.ndarray | None = None) -> np.ndarray:
