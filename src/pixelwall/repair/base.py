@@ -23,6 +23,17 @@ class PixelRepair(Protocol):
 
 
 @runtime_checkable
+class AdjustableRepair(PixelRepair, Protocol):
+    """A pixel repair that needs to know more of a picture than the tile that it is given."""
+
+    def adjusted(self, *, inset: bool, shrunk: bool, sample: Tensor | None) -> PixelRepair:
+        """The repair for one area, which may be an `inset` of a larger picture, or `shrunk` for the while.
+
+        If the area is cut into tiles, `sample` is its middle, on which to decide for all of them alike.
+        """
+
+
+@runtime_checkable
 class ModelRepair(Protocol):
     """Changes what the model computes, so it needs the model in-process."""
 

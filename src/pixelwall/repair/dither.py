@@ -41,9 +41,10 @@ class Dithered:
     def __call__(self, pixels: Tensor) -> Tensor:
         return torch.cat([self._repaired(picture) for picture in pixels.split(1)])
 
-    def decided_on(self, sample: Tensor) -> Self:
-        """A repair that treats every tile of a picture as it would treat this part of it."""
-        return replace(self, bend=self._bends(self._strengths(sample)))
+    def adjusted(self, *, inset: bool, shrunk: bool, sample: Tensor | None) -> Self:
+        bend = self.bend if sample is None else self._bends(self._strengths(sample))
+        # Once enlarged, the grain would look like an attack.
+        return replace(self, bend=bend, grain=0 if shrunk else self.grain, inset=self.inset or inset)
 
     def _repaired(self, pixels: Tensor) -> Tensor:
         strengths = self._strengths(pixels)

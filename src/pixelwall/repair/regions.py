@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from pixelwall.core.verdict import Box
 from pixelwall.images.views import tile_rows, window_at
-from pixelwall.repair.base import PixelRepair
-from pixelwall.repair.dither import RAMP, Dithered
+from pixelwall.repair.base import AdjustableRepair, PixelRepair
+from pixelwall.repair.dither import RAMP
 
 Cells = NDArray[np.bool_]
 """A grid [rows, columns] laid over the whole picture."""
@@ -65,25 +64,24 @@ def repaired(
 
     With `shrink` the repair runs on a smaller copy, to reach an attack that was enlarged.
     """
-    if isinstance(repair, Dithered):
-        # Once enlarged, its grain would look like an attack.
-        repair = replace(
-            repair, inset=repair.inset or cells is not None, grain=repair.grain if shrink == 1 else 0
-        )
     result = picture.copy()
     for box in [Box(0, 0, *picture.size)] if cells is None else _boxes(cells, picture.size):
         part = result.crop(box)
         size = (max(1, round(part.width / shrink)), max(1, round(part.height / shrink)))
-        mended = _in_tiles(part.resize(size, Image.Resampling.LANCZOS), repair, device)
+        small = part.resize(size, Image.Resampling.LANCZOS)
+        mended = _in_tiles(small, repair, device, inset=cells is not None, shrunk=shrink != 1)
         result.paste(mended.resize(part.size, Image.Resampling.LANCZOS), box)
     return result
 
 
 @torch.inference_mode()
-def _in_tiles(picture: Image.Image, repair: PixelRepair, device: torch.device) -> Image.Image:
-    if isinstance(repair, Dithered) and max(picture.size) > _TILE:
+def _in_tiles(
+    picture: Image.Image, repair: PixelRepair, device: torch.device, *, inset: bool, shrunk: bool
+) -> Image.Image:
+    if isinstance(repair, AdjustableRepair):
         middle = window_at(picture, picture.width / 2, picture.height / 2, _TILE // 2)
-        repair = repair.decided_on(_pixels(picture.crop(middle), device))
+        sample = _pixels(picture.crop(middle), device) if max(picture.size) > _TILE else None
+        repair = repair.adjusted(inset=inset, shrunk=shrunk, sample=sample)
     result = Image.new("RGB", picture.size)
     for box in (box for row in tile_rows(picture, _TILE) for box in row):
         left, top = max(0, box.left - _MARGIN), max(0, box.top - _MARGIN)
