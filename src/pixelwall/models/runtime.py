@@ -9,9 +9,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, else the GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
+        torch.zeros(1, device=device).item()  # `meta` makes tensors, but holds no values.
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise UsageError(f"cannot use device {name!r}: {cause}") from error
     return device
 
 
