@@ -17,6 +17,7 @@ from pixelwall.firewall.repairer import Repairer
 from pixelwall.models.surrogates import load_surrogate
 from pixelwall.repair import regions
 from pixelwall.repair.dither import bent
+from pixelwall.repair.eigenshield import TokenShield
 from tests.repair.test_protect_actions import Untouched
 
 CPU = torch.device("cpu")
@@ -60,6 +61,11 @@ def test_what_is_still_flagged_or_was_never_scanned_is_blocked(firewall, clean_e
     failed = Repairer(firewall, Untouched()).repair(attacked_examples[0])
     unscanned = Repairer(firewall, purify=True).mend(load_image(clean_examples[0]), Verdict.failed("no"))
     assert [(each.outcome, each.picture) for each in (failed, unscanned)] == [("blocked", None)] * 2
+
+
+def test_a_repair_that_needs_the_model_is_refused_before_the_first_attack(firewall):
+    with pytest.raises(UsageError, match="not a TokenShield"):
+        Repairer(firewall, TokenShield(None))
 
 
 def test_pixels_away_from_an_attacked_inset_are_kept(firewall, clean_examples, attacked_examples):
@@ -116,9 +122,10 @@ def test_the_command_keeps_inputs_and_namesakes_and_reports_failures(
     assert distance(load_image(lines[2]["output"]), load_image(clean_examples[1])) == 0
 
 
-def test_the_command_writes_nothing_for_a_blocked_image(tmp_path, firewall, clean_examples):
+def test_the_command_leaves_nothing_for_a_blocked_image(tmp_path, firewall, clean_examples):
     calibration = firewall.detector.record.calibration.model_copy(update={"threshold": -50})
     firewall.detector.with_record(calibration=calibration).save(tmp_path / "strict")
+    assert cli(clean_examples[0], "--out", tmp_path / "out").stdout.split()[0] == "passed"
     result = cli(clean_examples[0], "--out", tmp_path / "out", "--detector", tmp_path / "strict")
     assert (result.exit_code, result.stdout.split()[0]) == (1, "blocked")
     assert not list((tmp_path / "out").iterdir())

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from PIL.Image import Image
 
+from pixelwall.core.errors import UsageError
 from pixelwall.core.verdict import Verdict
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.images.limits import DEFAULT_LIMITS, Limits
@@ -50,6 +51,8 @@ class Repairer:
         self.firewall, self.purify, self.device = firewall, purify, pick_device(device)
         if method is None or isinstance(method, str):
             method = load_repair(method, firewall.detector, self.device)
+        if not callable(method):
+            raise UsageError(f"`method` must be a string or a PixelRepair, not a {type(method).__name__}")
         self.method = method
 
     def repair(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Repaired:

@@ -57,7 +57,10 @@ def command(
             outcome, before, after = result.outcome, result.before, result.after
             written = result.picture and outputs.save(file, result.picture)
         if not written:
-            outputs.claim(file)  # So that another input with its name cannot pass for its result.
+            # Neither another input with its name nor an earlier run's copy may pass for its result.
+            place = outputs.claim(file)
+            if outcome == "blocked":
+                place.unlink(missing_ok=True)
         outcomes[outcome] += 1
         if as_json:
             facts = {"path": str(file), "outcome": outcome, "output": written and str(written)}
