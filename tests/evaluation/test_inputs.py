@@ -86,6 +86,13 @@ def test_a_config_extends_another():
         ("studies.s.defences = ['shiped']", "names 'shiped', which is not one of: shipped"),
         ("studies.s.attacks = ['fgsm']", "there is no attack 'fgsm'"),
         ("studies.s.vary.k = [1]", "`vary` names 'k'"),
+        ("studies.s.vary.recalibrate = [7]", "vary.recalibrate on defences.shipped: recalibrate: Input"),
+        (
+            "defences.l = { kind = 'loop', detector = 'shipped', repair = 'shipped' }\n"
+            "studies.s = { defences = 'l', vary.repair = ['blurr'] }",
+            "vary.repair on defences.l names 'blurr'",
+        ),
+        ("defences.shipped = { kind = 'repairer', recalibrate = true }", "pixelwall calibrate"),
         ("studies.t = { kind = 'jailbreak', model = 'm', data = 'd', prompts = 'x.csv' }", "cannot be read"),
         (
             "[studies.t]\nkind='detection'\ndata='d'\nattacks='pgd'\ndefences='x'\nprotocol='cross-domain'",

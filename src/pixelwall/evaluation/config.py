@@ -55,6 +55,17 @@ class Config:
     table: dict[str, Any]
     """The whole file as read, for the record."""
 
+    def varied(self, name: str, key: str, value: Any) -> DefenceSpec:
+        """The defence `name` with one setting changed, checked as the file's own are."""
+        spec, where = self.defences[name], f"vary.{key} on defences.{name}"
+        spec = validated(type(spec), spec.model_dump(exclude_unset=True) | {key: value}, where)
+        self.check_parts(spec, where)
+        return spec
+
+    def check_parts(self, spec: DefenceSpec, where: str) -> None:
+        check_names(spec.uses(), [name for name, each in self.defences.items() if not each.uses()], where)
+        check_names(spec.reads(), self.data, where)
+
 
 def load_config(path: str | os.PathLike[str], changes: Sequence[str] = ()) -> Config:
     """`changes` are lines of TOML, such as `data.coco.test = 10`, laid over the file."""
@@ -80,9 +91,7 @@ def load_config(path: str | os.PathLike[str], changes: Sequence[str] = ()) -> Co
     for name, data in config.data.items():
         check_names([data.targets or name], config.data, f"data.{name}.targets")
     for name, spec in config.defences.items():
-        simple = [other for other, each in config.defences.items() if not each.uses()]
-        check_names(spec.uses(), simple, f"defences.{name}")
-        check_names(spec.reads(), config.data, f"defences.{name}")
+        config.check_parts(spec, f"defences.{name}")
     for name, study in config.studies.items():
         check_names(study.data, config.data, f"studies.{name}")
         check_names(study.defence_names, config.defences, f"studies.{name}")

@@ -1,10 +1,10 @@
 """The pixel repairs that need no fitting, alone or behind a detector as the product runs them."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -70,6 +70,14 @@ class RepairAction(SavedDetector):
     """What `pixelwall repair` and `serve --action repair` do."""
 
     method: str | None = None
+
+    @model_validator(mode="after")
+    def _keeps_its_threshold(self) -> Self:
+        if self.recalibrate:  # The study would block images that the repairer saw no need to repair.
+            raise ValueError(
+                "a repairer keeps its detector's threshold; give it a `path` from `pixelwall calibrate`"
+            )
+        return self
 
     def build(self, source: Source) -> Defence:
         repairer = Repairer(Firewall.load(self.path, device=source.device), self.method, device=source.device)

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationError
+from pydantic import BeforeValidator, Field, JsonValue
 
 from pixelwall.core.errors import UsageError
-from pixelwall.core.settings import Settings, describe_invalid
+from pixelwall.core.settings import Settings
 from pixelwall.evaluation.defence import DefenceSpec
 from pixelwall.evaluation.findings import Findings
 from pixelwall.evaluation.lab import Lab
@@ -74,9 +74,10 @@ class DefenceStudy(Study):
         specs = {name: lab.config.defences[name] for name in self.defences}
         if idle := self.vary.keys() - {field for spec in specs.values() for field in type(spec).model_fields}:
             raise UsageError(f"`vary` names {min(idle)!r}, which none of the study's defences has")
-        return {label: each for name, spec in specs.items() for label, each in self._varied(name, spec)}
+        return {label: each for name in specs for label, each in self._varied(lab, name)}
 
-    def _varied(self, name: str, spec: DefenceSpec) -> Iterator[tuple[str, DefenceSpec]]:
+    def _varied(self, lab: Lab, name: str) -> Iterator[tuple[str, DefenceSpec]]:
+        spec = lab.config.defences[name]
         changes = [
             (key, value) for key in self.vary if key in type(spec).model_fields for value in self.vary[key]
         ]
@@ -84,13 +85,7 @@ class DefenceStudy(Study):
             yield name, spec
         for key, value in changes:
             shown = " + ".join(map(str, value)) if isinstance(value, list) else value
-            try:
-                yield (
-                    f"{name}, {key} {shown}",
-                    spec.model_validate(spec.model_dump(exclude_unset=True) | {key: value}),
-                )
-            except ValidationError as error:
-                raise UsageError(f"vary: {describe_invalid(error)}") from error
+            yield f"{name}, {key} {shown}", lab.config.varied(name, key, value)
 
 
 def record_of(sample: Sample, **fields: Any) -> dict[str, Any]:
