@@ -8,11 +8,12 @@ from pixelwall.attacks.methods import ENCODERS, make_attack
 from pixelwall.core.errors import UsageError
 from pixelwall.evaluation.config import load_config
 from pixelwall.evaluation.findings import Estimate
+from pixelwall.evaluation.guard import Guard
 from pixelwall.evaluation.lab import Lab
 from pixelwall.evaluation.prompts import read_prompts
 from pixelwall.models.judge import ToxicityJudge, says_any
 from pixelwall.stats.rates import Confusion, Rate
-from tests.evaluation.bench import run, write_images
+from tests.evaluation.bench import lab_of, run, write_images
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CONFIG = """
@@ -105,6 +106,25 @@ def test_a_mistake_is_named_before_any_work(tmp_path, change, message):
     with pytest.raises(UsageError, match=message):
         run(tmp_path, CONFIG, change)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_changed_detector_is_noticed_wherever_it_was_found(tmp_path, monkeypatch):
+    write_images(tmp_path / "configs" / "d", range(3))
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+
+    def key(content):
+        Path("mine/detector.json").write_text(content)
+        lab = lab_of(tmp_path / "configs", CONFIG + "defences.shipped.path = 'mine'")
+        return Guard(lab, lab.config.defences["shipped"], "d", [], {}).key
+
+    assert key("old") != key("newer")
+
+
+def test_a_folder_named_canary_is_no_judge(tmp_path):
+    (tmp_path / "canary").mkdir()
+    study = "studies.t = { kind = 'jailbreak', model = 'm', data = 'd', judge = 'canary' }"
+    assert lab_of(tmp_path, CONFIG + study).config.studies["t"].judge == "canary"
 
 
 def test_other_peoples_results_are_not_overwritten(tmp_path):

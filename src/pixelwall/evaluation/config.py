@@ -156,13 +156,16 @@ def _located(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Makes local models, detectors and prompt files absolute. Data paths have their own root."""
 
     def locate(key: str, value: Any) -> Any:
+        if (key, value) == ("judge", "canary"):  # A word, even beside a folder of that name.
+            return value
         if isinstance(value, dict):
             return {name: locate(name, each) for name, each in value.items()}
         if isinstance(value, list) and key in _PATH_KEYS and key != "prompts":
             return [locate(key, each) for each in value]
         if isinstance(value, str) and value and (key in _PATH_KEYS or value.startswith(("./", "../"))):
-            place = folder / os.path.expanduser(value)  # noqa: PTH111
-            return str(place.resolve()) if os.path.exists(place) else value  # noqa: PTH110
+            # Loaders also look in the working folder, and the cache notices changes only to absolute paths.
+            places = (root / os.path.expanduser(value) for root in (folder, Path()))  # noqa: PTH111
+            return next((str(place.resolve()) for place in places if os.path.exists(place)), value)  # noqa: PTH110
         return value
 
     return {key: value if key == "data" else locate(key, value) for key, value in table.items()}
