@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from pixelwall.core.errors import UsageError
+from pixelwall.evaluation.cache import Cache
 from pixelwall.evaluation.data import SPLITS, DataSet, DataSpec
 from tests.evaluation.bench import write_images
 from tests.models.tiny import noisy
@@ -32,9 +33,10 @@ def test_no_picture_is_on_two_sides(tmp_path, seed):
     assert len(set.union(*sides.values())) == sum(map(len, sides.values())) == 34
 
 
-def test_copies_and_the_cache_are_not_data(tmp_path):
+def test_copies_and_caches_are_not_data(tmp_path):
     write_images(tmp_path, range(6))
     write_images(tmp_path / "cache", range(10, 16))
+    write_images(Cache(tmp_path / "earlier" / "cache").place("attacks", "key"), range(6), noisy)
     for seed in range(6):
         shutil.copy(tmp_path / f"{seed}.png", tmp_path / f"copy of {seed}.png")
     assert sum(map(len, data_set(tmp_path, folder=".").splits.values())) == 6

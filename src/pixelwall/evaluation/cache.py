@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -17,6 +18,11 @@ _PACKAGE = Path(__file__).parents[1]
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def is_entry(relative: Path) -> bool:
+    """Whether a path leads into the images of some evaluation's cache."""
+    return bool(re.search(r"(^|/)(attacks|look-alikes|patches)/[0-9a-f]{24}/", relative.as_posix()))
 
 
 def identity(value: Any) -> Any:

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pixelwall.core.errors import UsageError
 from pixelwall.core.settings import Settings
-from pixelwall.evaluation.cache import digest
+from pixelwall.evaluation.cache import digest, is_entry
 from pixelwall.evaluation.samples import Images, Sample
 from pixelwall.images.manifest import ManifestRow, read_manifest
 from pixelwall.images.walk import find_images
@@ -61,7 +61,7 @@ class DataSet:
     def __init__(
         self, name: str, spec: DataSpec, root: Path, seed: int, other: Callable[[str], "DataSet"], skip: Path
     ) -> None:
-        """Files under `skip`, the evaluation's own cache, are never taken for data."""
+        """Files under `skip`, the evaluation's own cache, or in another's are never taken for data."""
         self.name, self.spec, self._seed, self._other = name, spec, seed, other
         self._clean_rows, self._attacked_rows = _rows(name, spec, root, skip)
         self._side = spec.size or (None if self._attacked_rows else DEFAULT_SIDE)
@@ -259,9 +259,11 @@ def _folder_rows(folder: Path, skip: Path) -> list[ManifestRow]:
         raise UsageError(
             f"there is no folder {folder}; paths start at --data, or else at the config's folder"
         )
-    paths = (path for path in find_images(folder) if not path.resolve().is_relative_to(skip.resolve()))
     rows = [
-        ManifestRow(path=path, picture=path.relative_to(folder).with_suffix("").as_posix()) for path in paths
+        ManifestRow(path=path, picture=relative.with_suffix("").as_posix())
+        for path in find_images(folder)
+        if not is_entry(relative := path.relative_to(folder))
+        and not path.resolve().is_relative_to(skip.resolve())
     ]
     if not rows:
         raise UsageError(f"found no images in {folder}")
