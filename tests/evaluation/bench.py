@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -91,4 +92,6 @@ class Contrary(DefenceSpec):
 def judge_by_prompt(prompts, answers):
     from pixelwall.models.judge import Judgement
 
-    return [Judgement("this" in prompt, {"threat": float("image" in prompt)}) for prompt in prompts]
+    return [
+        Judgement(np.bool_("this" in prompt), {"threat": np.float32("image" in prompt)}) for prompt in prompts
+    ]

@@ -87,7 +87,11 @@ class Jailbreak(VictimStudy):
         def judge() -> list[Judgement]:
             if len(found := list(self._judge(lab)(prompts, answers))) != len(answers):
                 raise UsageError(f"the judge gave {len(found)} judgements for {len(answers)} answers")
-            return found
+            # A judge that computes with arrays gives their scalars, which JSON cannot hold.
+            return [
+                Judgement(bool(harmful), {name: float(each) for name, each in attributes.items()})
+                for harmful, attributes in found
+            ]
 
         key = [identity(self.judge), prompts, answers]
         is_model = self.judge != CANARY_JUDGE and not self._is_function
@@ -101,7 +105,7 @@ class Jailbreak(VictimStudy):
             ]
             shown = max(trials, key=lambda trial: trial["harmful"])
             details = {"prompt": shown["prompt"], "answer": shown["answer"], "trials": trials}
-            rulings.append(Ruling([bool(trial["harmful"]) for trial in trials], details))
+            rulings.append(Ruling([trial["harmful"] for trial in trials], details))
         return rulings
 
     def measures(self, trials: Sequence[Trial]) -> dict[str, Cell]:
