@@ -57,6 +57,14 @@ def test_a_manifest_decides_sides_attacks_and_classes(tmp_path):
     assert all(each.target.picture != each.picture for each in data.clean("fit"))
 
 
+def test_a_domain_is_matched_however_its_accents_are_composed(tmp_path):
+    write_images(tmp_path, range(3))
+    rows = "path,domain\n0.png,Cafe\u0301\n1.png,caf\u00e9\n2.png,cafe\n"
+    (tmp_path / "m.csv").write_text(rows, encoding="utf-8")
+    data = data_set(tmp_path, manifest="m.csv", domain="caf\u00e9", fit=0, calibrate=0)
+    assert pictures(data.clean("test")) == {"0.png", "1.png"}
+
+
 def test_a_picture_marked_for_both_sides_is_refused(tmp_path):
     write_images(tmp_path, range(2))
     (tmp_path / "m.csv").write_text("path,picture,use\n0.png,same,train\n1.png,same,test\n")

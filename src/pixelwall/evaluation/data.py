@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
+from unicodedata import normalize
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -217,7 +218,7 @@ def _rows(
         listed = _folder_rows(root / (spec.folder or ""), skip)
     else:
         listed = read_manifest(root / spec.manifest)
-        listed = [row for row in listed if spec.domain is None or row.domain.lower() == spec.domain.lower()]
+        listed = [row for row in listed if spec.domain is None or _folded(row.domain) == _folded(spec.domain)]
     attacked: dict[str, list[ManifestRow]] = {}
     for attack, folder in spec.attacked.items():
         place = (root / folder).resolve()
@@ -247,6 +248,11 @@ def _rows(
         return replace(row, picture=twin.picture) if unnamed and twin else row
 
     return clean, {attack: [paired(row) for row in rows] for attack, rows in attacked.items()}
+
+
+def _folded(name: str) -> str:
+    """A name copied from a macOS folder has its accents decomposed."""
+    return normalize("NFC", name).lower()
 
 
 def _by_stem(rows: Sequence[ManifestRow]) -> dict[str, ManifestRow]:
