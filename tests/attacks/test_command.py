@@ -155,6 +155,14 @@ def test_passing_a_detector_is_judged_by_scanning_the_saved_file(attack, photos,
     )
 
 
+def test_overwriting_from_a_mistyped_path_loses_nothing(attack, photos, tmp_path):
+    attack("fgsm", photos)
+    before = contents(tmp_path / "out")
+    code, message = attack("fgsm", tmp_path / "fotos", "--overwrite")
+    assert (code, len(before), contents(tmp_path / "out")) == (2, 4, before)
+    assert "does not exist" in message
+
+
 def test_target_images_are_paired_by_stem(attack, photos, tmp_path):
     targets = tmp_path / "targets"
     targets.mkdir()
@@ -197,6 +205,7 @@ def test_text_attacks_take_sentences_and_prompts_as_people_save_them(attack, pho
         (["jailbreak"], "VLM"),
         (["m-attack", "--target", "a sentence"], "target image"),
         (["detr-patch"], "not a DETR"),
+        (["detr-patch", "--seed", 2**64], "--seed"),
     ],
 )
 def test_misuse_is_named(attack, photos, arguments, expected):

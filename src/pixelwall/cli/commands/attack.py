@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from pixelwall.cli.model_options import check_paths
 from pixelwall.cli.terminal import note, printable, track
 from pixelwall.core.errors import UsageError
 from pixelwall.images.tables import read_text
@@ -48,7 +49,7 @@ def command(
     crop: Annotated[bool, Option(help="Use a classifier's own centre crop, or stretch to fit.")] = True,
     tiles: Annotated[bool, Option(help="Let a VLM tile the image, or give it one view.")] = False,
     batch_size: Annotated[int | None, Option(min=1, help="By default 8; 4 for DETR; 1 for a VLM.")] = None,
-    seed: int = 0,
+    seed: Annotated[int, Option(max=2**63 - 1)] = 0,
     device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
     overwrite: Annotated[bool, Option(help="Replace the results that --out already holds.")] = False,
 ) -> None:
@@ -57,6 +58,7 @@ def command(
     from pixelwall.attacks.methods import checked
     from pixelwall.attacks.recipe import Attacker, Recipe
 
+    check_paths(paths if overwrite else (), out)  # A mistyped path must not cost the earlier results.
     settings = dict(map(_parse_setting, setting or ()))
     if steps is not None:
         settings["steps"] = steps
