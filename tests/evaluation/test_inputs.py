@@ -94,6 +94,7 @@ def test_a_config_extends_another():
             "vary.repair on defences.l names 'blurr'",
         ),
         ("defences.shipped = { kind = 'repairer', recalibrate = true }", "pixelwall calibrate"),
+        ("studies.t = { kind = 'spectrum', data = ['d', 'd'] }", "at most 1 item"),
         ("studies.t = { kind = 'jailbreak', model = 'm', data = 'd', prompts = 'x.csv' }", "cannot be read"),
         (
             "[studies.t]\nkind='detection'\ndata='d'\nattacks='pgd'\ndefences='x'\nprotocol='cross-domain'",

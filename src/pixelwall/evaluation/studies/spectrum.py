@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from matplotlib import figure, ticker
+from pydantic import Field
 from torch import Tensor
 
 from pixelwall.attacks.jailbreak import CANARY, DEFAULT_PROMPT
@@ -12,7 +13,7 @@ from pixelwall.evaluation import figures
 from pixelwall.evaluation.defences import eigenshield
 from pixelwall.evaluation.findings import Cell, Estimate, Figure, Findings, Table
 from pixelwall.evaluation.lab import Lab
-from pixelwall.evaluation.studies.base import CLEAN, DefenceStudy
+from pixelwall.evaluation.studies.base import CLEAN, DefenceStudy, Names
 from pixelwall.models.surrogates import model_kind
 from pixelwall.spectral.spectrum import Spectrum
 
@@ -22,6 +23,8 @@ _FLOOR = 1e-3
 
 
 class Spectra(DefenceStudy):
+    data: Names = Field(min_length=1, max_length=1)
+
     def check(self, lab: Lab) -> None:
         super().check(lab)
         if not self._shields(lab) or len(self._shields(lab)) < len(self.variants(lab)):
