@@ -26,6 +26,19 @@ _TRAIN_ROW_SHARES = {"fit": 0.60, "tune": 0.12, "calibrate": 0.28}
 """No holdout: the data set's own `test` rows are that."""
 _SMALL_FILE = 110_000
 _PIECE = 288
+_LARGE_PIXELS = 4e6
+_CROPS = {
+    "large": 6,
+    "large photo": 6,
+    "wallpaper": 3,
+    "painting": 3,
+    "aerial": 3,
+    "photo": 2,
+    "generated art": 2,
+}
+_SKETCH = 24
+_ALIKE = 0.7
+"""The correlation of two sketches above which they are taken for one picture."""
 
 PHOTO_KINDS = ("nips17", "coco", "lossless", "photo", "large", "large photo")
 
@@ -35,9 +48,35 @@ def seeded(seed: int, *names: object) -> Generator:
     return np.random.default_rng([seed, *hashlib.sha256(repr(names).encode()).digest()[:8]])
 
 
+class _Lookalikes:
+    """Knows a picture again under another name, size, tint or compression, though not another crop."""
+
+    def __init__(self) -> None:
+        self._sketches = np.empty((0, 2 * _SKETCH * (_SKETCH - 1)), np.float32)
+        self._splits: list[str] = []
+
+    def admit(self, data: bytes, split: str) -> bool:
+        """Notes the picture and says whether to keep it. Only `fit` may hold two that look alike."""
+        picture = Image.open(io.BytesIO(data))
+        picture.draft("L", (8 * _SKETCH,) * 2)
+        grey = np.asarray(picture.convert("L").resize((_SKETCH,) * 2, Image.Resampling.BOX), np.float32)
+        # Compressed edges: by brightness alone, any two horizons would match.
+        edges = np.concatenate([np.diff(grey, axis=axis).ravel() for axis in (0, 1)])
+        sketch = np.sign(edges) * np.sqrt(np.abs(edges))
+        sketch -= sketch.mean()
+        sketch /= np.linalg.norm(sketch) + 1e-6
+        alike = np.flatnonzero(self._sketches @ sketch > _ALIKE)
+        if any((split, self._splits[index]) != ("fit", "fit") for index in alike):
+            return False
+        self._sketches = np.vstack([self._sketches, sketch])
+        self._splits.append(split)
+        return True
+
+
 def gather(data: Path, packages: Path, out: Path, seed: int) -> None:
     """Writes the `train` rows of the data folder and the gathered pictures."""
     seen: set[bytes] = set()
+    lookalikes = _Lookalikes()
 
     def add(found: Found, kind: str, shares: dict[str, float]) -> None:
         digest = hashlib.sha256(found.data).digest()
@@ -46,6 +85,11 @@ def gather(data: Path, packages: Path, out: Path, seed: int) -> None:
         seen.add(digest)
         rng = seeded(seed, found.name)
         split = pick(rng, list(shares), list(shares.values()))
+        # A sticker's shape is in its alpha channel, which a sketch does not see.
+        if kind != "sticker" and not lookalikes.admit(found.data, split):
+            return
+        if kind == "photo" and math.prod(Image.open(io.BytesIO(found.data)).size) >= _LARGE_PIXELS:
+            kind = "large photo"
         (out / split / kind).mkdir(parents=True, exist_ok=True)
         for index, file in enumerate(_pieces(found.data, kind, rng) if split == "fit" else [found.data]):
             suffix = str(Image.open(io.BytesIO(file)).format).lower()
@@ -72,7 +116,7 @@ def _pieces(data: bytes, kind: str, rng: Generator) -> Iterator[bytes]:
     else:
         picture = load_image(data)
         smallest = min(1.0, _PIECE / min(picture.size))
-        count = 6 if kind.startswith("large") else 3 if kind in ("wallpaper", "painting", "aerial") else 1
+        count = _CROPS.get(kind, 1)
         scales = np.geomspace(1, smallest, count) if count > 1 else [pick(rng, (1.0, smallest))]
         pieces = [random_crop(picture, rng, _PIECE, float(scale)) for scale in scales]
     for piece in pieces:
