@@ -100,7 +100,7 @@ class Diagnostician:
     @torch.no_grad()
     def diagnose(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Diagnosis:
         """Of the frame that scores highest. Raises `ImageError` if the image cannot be read in full."""
-        verdict, picture, _ = self.firewall.explain(image, limits=limits)
+        verdict, picture = self.firewall.worst_reading(image, limits=limits)
         inputs = self.adapter.inputs([squeezed(picture)])
         seen = inspect(self.adapter, inputs, [self.block, self.last])
         mean, std = mean_and_std(self.adapter.preprocessing)

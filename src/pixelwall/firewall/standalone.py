@@ -140,11 +140,15 @@ class Firewall:
         findings = self._findings(batches(images, limits, self.batch_size), self._threshold)
         return (Verdict.failed(str(f)) if isinstance(f, ImageError) else self._verdict(f) for f in findings)
 
+    def worst_reading(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> tuple[Verdict, Image]:
+        """As `scan`, with the frame and reading that scored highest."""
+        finding = self._finding(image, limits)
+        return self._verdict(finding), cast(Reading, finding.reading).picture
+
     def explain(self, image: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Explanation:
         """As `scan`, with a map of where the evidence lies."""
-        finding = self._finding(image, limits)
-        picture = cast(Reading, finding.reading).picture
-        return Explanation(self._verdict(finding), picture, self.engine.heat(picture))
+        verdict, picture = self.worst_reading(image, limits=limits)
+        return Explanation(verdict, picture, self.engine.heat(picture))
 
     def calibrated(
         self,
