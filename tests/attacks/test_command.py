@@ -163,6 +163,12 @@ def test_overwriting_from_a_mistyped_path_loses_nothing(attack, photos, tmp_path
     assert "does not exist" in message
 
 
+def test_someone_elses_attack_json_is_kept(attack, photos):
+    (photos / "attack.json").write_text('{"method": "mine"}')
+    assert "not written by an attack" in attack("fgsm", photos, out=photos)[1]
+    assert (photos / "attack.json").read_text() == '{"method": "mine"}'
+
+
 def test_target_images_are_paired_by_stem(attack, photos, tmp_path):
     targets = tmp_path / "targets"
     targets.mkdir()

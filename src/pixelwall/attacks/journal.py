@@ -63,10 +63,10 @@ class Journal:
         return path.exists() and path.read_bytes() == _encode(settings)
 
     def check_is_ours(self) -> None:
-        if (self.folder / MANIFEST_FILE).exists() and not (self.folder / SETTINGS_FILE).exists():
-            raise UsageError(
-                f"{self.folder / MANIFEST_FILE} was not written by an attack; choose another folder"
-            )
+        settings, manifest = self.folder / SETTINGS_FILE, self.folder / MANIFEST_FILE
+        ours = settings.is_file() and all(key in settings.read_bytes() for key in (b'"preset"', b'"tiles"'))
+        if not ours and (taken := [path for path in (settings, manifest) if path.exists()]):
+            raise UsageError(f"{taken[0]} was not written by an attack; choose another folder")
 
     def begin(self, settings: dict[str, Any], stale: Collection[str], inputs: Collection[Path]) -> None:
         """Drop the results of the `stale` sources, sparing any file among `inputs`, and save the settings."""
