@@ -57,3 +57,10 @@ def test_tiles_are_a_choice_and_an_encoder_is_refused():
         assert vlm.score(PIXELS, PAIRS).loss.isfinite().all()
     with pytest.raises(ModelError, match="no language model"):
         TextLoss(tiny("dinov2"))
+
+
+def test_a_classifier_and_a_prompt_with_its_own_image_token_are_refused():
+    with pytest.raises(ModelError, match="no language model"):
+        load_text_loss(folder_of("timm"), device="cpu", dtype=torch.bfloat16)
+    with pytest.raises(ModelError, match="leave <image> out"):
+        TextLoss(tiny("llava")).score(PIXELS, [("<image> describe", "this")])

@@ -73,6 +73,8 @@ class Adapter:
         if prompt is None:
             made = run_processor(self.image_processor, pictures)
         elif isinstance(self.family, Vlm):
+            if (token := str(getattr(self.processor, "image_token", ""))) and token in prompt:
+                raise ModelError(f"leave {token} out of the prompt: the image is put in for you")
             text = [self.family.prompt(self.processor, prompt)] * len(pictures)
             made = run_processor(self.processor, pictures, text=text, padding=True, padding_side="left")
         else:

@@ -190,6 +190,7 @@ def load_text_loss(
     adapter = load_model(name, device=device, dtype=dtype)
     if not tiles and adapter.preprocessing.get("do_image_splitting"):
         adapter = _reconfigured(adapter, do_image_splitting=False)
+    loss = TextLoss(adapter)  # Refuses a model that is no VLM.
     if not tiles and (adapter.device.type, adapter.dtype) == ("cpu", torch.bfloat16):
         _unfuse(adapter.family.tower)
-    return TextLoss(adapter)
+    return loss
