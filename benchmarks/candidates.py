@@ -17,7 +17,7 @@ from pixelwall import load_image
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.window_net import WindowSettings, token_grid
 from pixelwall.firewall.backbone_cache import plain_backbone
-from pixelwall.firewall.sweep import to_pixels
+from pixelwall.firewall.sweep import to_levels
 from pixelwall.fitting.distortions import greyscale, resaved
 from pixelwall.images.views import View, whole_view
 from pixelwall.models.runtime import fast_dtype, pick_device
@@ -34,7 +34,7 @@ def scores_of(detector: Detector, groups: dict[str, list[View]]) -> dict[str, np
 
     def score(view: View) -> float:
         # Every candidate was fitted on standardised tokens; the count does not do that itself.
-        tokens = backbone(to_pixels([view], device))
+        tokens = backbone(to_levels([view], device) / 255)
         tokens = {name: torch.nn.functional.layer_norm(t, t.shape[-1:]) for name, t in tokens.items()}
         return token_grid(scorer(tokens))[0, 0].mean().item()
 
