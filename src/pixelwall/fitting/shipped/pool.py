@@ -1,6 +1,7 @@
 """The `fit` split in memory, as an endless source of clean crops."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +18,11 @@ from pixelwall.images.load import load_image
 T = TypeVar("T")
 
 _KIND_WEIGHTS = {
-    "nips17": 12, "coco": 10, "photo": 8, "large": 3, "large photo": 7, "lossless": 2, "texture": 12,
-    "aerial": 4, "medical": 4, "filtered photo": 4, "painting": 3, "screenshot": 3, "procedural art": 6,
-    "rendered page": 5,
+    "nips17": 11, "coco": 9, "photo": 20, "large": 2, "large photo": 5, "lossless": 1, "texture": 14,
+    "aerial": 4, "medical": 4, "filtered photo": 3, "painting": 4, "screenshot": 3, "procedural art": 6,
+    "rendered page": 5, "generated art": 7,
 }  # fmt: skip
-"""Out of about 100; other kinds weigh 1.5."""
+"""Other kinds weigh 1.5."""
 
 
 class _Calls(Dataset[Any]):
@@ -32,7 +33,7 @@ class _Calls(Dataset[Any]):
         return self.make(index)
 
 
-def in_parallel(make: Callable[[int], T], indices: range, workers: int) -> Iterable[T]:
+def in_parallel(make: Callable[[int], T], indices: range, workers: int, *, pin: bool = False) -> Iterable[T]:
     """`map` over forked processes, which share the pool's pictures without copying them."""
     context = "fork" if workers else None
     return DataLoader(
@@ -42,6 +43,7 @@ def in_parallel(make: Callable[[int], T], indices: range, workers: int) -> Itera
         num_workers=workers,
         collate_fn=_as_it_is,
         multiprocessing_context=context,
+        pin_memory=pin,
     )
 
 
@@ -53,9 +55,8 @@ class CleanPool:
     def __init__(self, corpus: Path, seed: int, rendered: int, workers: int) -> None:
         files = files_of(corpus, "fit")
         self.stickers = [Image.open(path).convert("RGBA") for path in files["sticker"]]
-        self.pictures: dict[str, Sequence[Image.Image]] = {
-            kind: [load_image(path) for path in paths] for kind, paths in files.items()
-        }
+        with ThreadPoolExecutor(workers + 1) as threads:
+            self.pictures = {kind: list(threads.map(load_image, paths)) for kind, paths in files.items()}
         insets = [picture for kind in PHOTO_KINDS for picture in self.pictures.get(kind, [])]
         kinds = list(RENDERERS)
 
