@@ -12,67 +12,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional
 
 from benchmarks.attack_common import Results, clean_paths, load, parser
+from benchmarks.evasion import EPS, TRIAL_FPR, VICTIM, Ideas, Score, evade
 from pixelwall import Firewall
 from pixelwall.attacks.adaptive import Adaptive
 from pixelwall.attacks.defence import Defence
 from pixelwall.attacks.features import FeatureMatching
 from pixelwall.attacks.goals import MatchFeatures
 from pixelwall.attacks.harness import run_attack
-from pixelwall.attacks.loop import ascend
-from pixelwall.attacks.region import Region, to_8bit, unit
-from pixelwall.firewall.keyed import keyed_view
-from pixelwall.firewall.windows import WindowViews
+from pixelwall.attacks.region import to_8bit
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.models.surrogates import load_surrogate
 from pixelwall.stats.rates import Rate
 
-EPS = 16 / 255
 SUBMISSIONS = (1, 10, 100)
 SECRET = "a secret that only the last attacker has"
-TRIAL_FPR = 0.01
-
-Score = Callable[[Tensor, Generator], Tensor]
-
-
-class Ideas:
-    """Differentiable scores [batch] and a purifier. The generator stands for the secret."""
-
-    def __init__(self, engine: WindowViews) -> None:
-        self.net = engine.net
-
-    def plain(self, pixels: Tensor, _: Generator) -> Tensor:
-        return self.net.pool(self.net(pixels)).scores.amax(1)
-
-    def view(self, pixels: Tensor, rng: Generator) -> Tensor:
-        return self.plain(keyed_view(pixels, [rng] * len(pixels)), rng)
-
-    def subset(self, pixels: Tensor, rng: Generator) -> Tensor:
-        """A keyed view, read by a keyed half of the rows."""
-        layer = self.net.rows.per_layer[-1]
-        kept = layer.weights.weight.new_tensor(2 * rng.integers(0, 2, layer.weights.in_features))
-        with layer.weights.register_forward_pre_hook(lambda _, inputs: inputs[0] * kept):
-            return self.view(pixels, rng)
-
-    def screen(self, pixels: Tensor, rng: Generator) -> Tensor:
-        """An unlike detector: the convolutional screen, on a keyed view."""
-        votes = self.net.screen_votes(255 * keyed_view(pixels, [rng] * len(pixels)))
-        return self.net.pool(votes).scores.amax(1)
-
-    @staticmethod
-    def warp(pixels: Tensor, rng: Generator) -> Tensor:
-        """Light purification: a zoom of up to a tenth, a smooth warp of a few pixels, and faint noise."""
-        count, _, side, _ = pixels.shape
-        zoom = pixels.new_tensor(rng.uniform(0.9, 1, (count, 1, 1)) * np.eye(2, 3))
-        ripple = pixels.new_tensor(rng.normal(0, 0.015, (count, 2, 8, 8)))
-        ripple = functional.interpolate(ripple, side, mode="bicubic").permute(0, 2, 3, 1)
-        grid = functional.affine_grid(zoom, list(pixels.shape), align_corners=False) + ripple
-        warped = functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
-        return (warped + pixels.new_tensor(rng.normal(0, 3 / 255, pixels.shape))).clamp(0, 1)
 
 
 @dataclass(frozen=True)
@@ -104,24 +60,6 @@ class Design:
         return np.inf
 
 
-def evade(goal: MatchFeatures, scores: list[Score], purifies: bool, steps: int) -> Tensor:
-    """Drives the scores far below their thresholds, with fresh draws at each step."""
-    rng = np.random.default_rng(0)
-
-    @torch.enable_grad()
-    def direction(pixels: Tensor) -> Tensor:
-        pixels = pixels.detach().requires_grad_()
-        margin = goal(Ideas.warp(pixels, rng) if purifies else pixels).margin
-        # Each term fades once it is safely met, which leaves the budget to the others.
-        terms = [(margin, torch.sigmoid(10 * (0.25 - margin)))]
-        terms += [(-score, 2 * torch.sigmoid(score + 3)) for score in (each(pixels, rng) for each in scores)]
-        pulls = [w.view(-1, 1, 1, 1) * unit(torch.autograd.grad(v.sum(), pixels)[0]) for v, w in terms]
-        return torch.stack(pulls).sum(0).detach()
-
-    region = Region.around(goal.clean, EPS, None)
-    return to_8bit(ascend(direction, region, steps=steps, step_size=1.5 / 255, update="adam"))
-
-
 def main() -> None:
     options = parser(__doc__, images=20)
     options.add_argument("--steps", type=int, default=40)
@@ -132,7 +70,7 @@ def main() -> None:
     clean, targets = (
         load(clean_paths(args.data, domain, args.use, args.images), device) for domain in ("nips17", "coco")
     )
-    goal = MatchFeatures([load_surrogate("facebook/dinov2-small", device=device, size=224)], clean, targets)
+    goal = MatchFeatures([load_surrogate(VICTIM, device=device, size=224)], clean, targets)
 
     def check(score: Score) -> tuple[Score, float]:
         rng = np.random.default_rng(1)
@@ -160,9 +98,9 @@ def main() -> None:
         "stays just under the public threshold": lambda goal: (
             run_attack(Adaptive(attack=blind), goal, goal.clean, eps=EPS, defence=known).pixels
         ),
-        "drives the public score down": lambda goal: evade(goal, [ideas.plain], False, args.steps),
+        "drives the public score down": lambda goal: evade(goal, [ideas.plain], args.steps, purifies=False),
         "samples secrets": lambda goal: evade(
-            goal, [ideas.plain, ideas.subset, ideas.screen], True, args.steps * 3 // 2
+            goal, [ideas.plain, ideas.subset, ideas.deep, ideas.screen], args.steps * 3 // 2
         ),
     }
     for name, design in designs.items():

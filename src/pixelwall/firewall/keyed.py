@@ -39,8 +39,8 @@ def keyed_view(pixels: Tensor, draws: Sequence[Generator]) -> Tensor:
         pixels.new_tensor([affine(rng) for rng in draws]), list(pixels.shape), False
     )
     moved = functional.grid_sample(pixels, grid, "bicubic", "reflection", align_corners=False)
-    channels = (rng.permutation(3).tolist() for rng in draws)
-    return torch.stack([square[order] for square, order in zip(moved, channels, strict=True)]).clamp(0, 1)
+    orders = torch.tensor([rng.permutation(3).tolist() for rng in draws], device=pixels.device)
+    return moved.take_along_dim(orders[..., None, None], 1).clamp(0, 1)
 
 
 class KeyedLook:
