@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from pixelwall import UsageError
+from pixelwall import ModelError, UsageError
 from pixelwall.attacks.base import Attack, Task
 from pixelwall.attacks.fab import step_to_plane
 from pixelwall.attacks.goals import Misclassify
@@ -189,3 +189,11 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(UsageError, match=message):
             call()
+
+
+def test_too_few_labels_and_a_broken_model_never_count_as_success():
+    model, clean, labels = digits()
+    with pytest.raises(UsageError, match="labels of shape"):
+        run_attack(make_attack("fgsm", {}), Misclassify(model, labels[:1]), clean)
+    with pytest.raises(ModelError, match="not numbers"):
+        run_attack(make_attack("fgsm", {}), Misclassify(lambda x: model(x) * torch.nan, labels), clean)

@@ -242,3 +242,11 @@ def test_the_detr_patch_resumes_and_is_measured_on_held_out_pictures(attack, pho
     assert patch.stat().st_mtime_ns == written
     assert len(contents(tmp_path / "out")) == 5
     assert "--overwrite" in attack(*arguments, "--seed", 1, model=tmp_path / "detr")[1]
+
+
+def test_an_empty_detector_and_someone_elses_patch_json_are_refused(attack, photos, tmp_path):
+    assert "--detector is empty" in attack("fgsm", photos, "--detector", "")[1]
+    (out := tmp_path / "mine").mkdir()
+    (out / "patch.json").write_text("mine")
+    assert "holds another patch.json" in attack("detr-patch", photos, out=out)[1]
+    assert (out / "patch.json").read_text() == "mine"

@@ -56,7 +56,7 @@ def test_features_move_the_right_way_and_further_than_under_noise(encoders, name
 )
 def test_no_step_waits_for_the_device_or_leaves_it(name, settings):
     """On the meta device, reading a value or mixing in a CPU tensor raises."""
-    surrogate = load_surrogate(folder_of("timm"), device="meta", dtype=torch.bfloat16)
+    surrogate = load_surrogate(folder_of("timm"), device="cpu", dtype=torch.bfloat16).to("meta")
     clean, targets = CLEAN.to("meta"), TARGETS.to("meta")
     goal = MatchFeatures([surrogate], clean, targets)
     if name == "fab":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from pixelwall.core.errors import UsageError
+from pixelwall.core.errors import ModelError, UsageError
 from pixelwall.models.classifier import Classifier
 from pixelwall.models.surrogates import Features
 
@@ -86,6 +86,8 @@ class Misclassify(Goal):
 
     def split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The label's logit [B], and all logits with the label's set to minus infinity."""
+        if self.labels.shape != logits.shape[:1]:
+            raise UsageError(f"got labels of shape {list(self.labels.shape)} for {len(logits)} images")
         own = logits.gather(1, self.labels[:, None])[:, 0]
         return own, logits.scatter(1, self.labels[:, None], -torch.inf)
 
@@ -97,7 +99,10 @@ class Misclassify(Goal):
 
     def judge(self, pixels: Tensor) -> Ruling:
         model = self.model.deployed if isinstance(self.model, Classifier) else self.model
-        predicted = model(pixels).argmax(dim=1)
+        logits = model(pixels)
+        if logits.isnan().any():
+            raise ModelError("the model gave logits that are not numbers")
+        predicted = logits.argmax(dim=1)
         details = {"target" if self.targeted else "label": self.labels.tolist()}
         return Ruling(
             (predicted == self.labels) == self.targeted, details | {"predicted": predicted.tolist()}

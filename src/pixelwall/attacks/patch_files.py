@@ -68,6 +68,8 @@ class PatchRun:
                 if saved.info.get("run") != self.fingerprint:
                     raise UsageError(f"{out} holds another patch; choose another folder or pass --overwrite")
                 self.done, self.patch = int(saved.info["rounds"]), stack_pictures([saved])
+        elif (out / REPORT_FILE).exists() and not overwrite:
+            raise UsageError(f"{out} holds another {REPORT_FILE}; choose another folder or pass --overwrite")
         self.detr = load_detr(model, device=device)
 
     def __len__(self) -> int:

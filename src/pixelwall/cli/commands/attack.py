@@ -64,6 +64,8 @@ def command(
         settings["steps"] = steps
     if step_size is not None:
         settings["step_size"] = step_size / 255
+    if detector == "":  # As an unset shell variable leaves it.
+        raise UsageError("--detector is empty; give a folder, or `shipped`")
     if strategy and not detector:
         raise UsageError("--strategy needs --detector")
     if method == "detr-patch":
