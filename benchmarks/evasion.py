@@ -31,12 +31,18 @@ class Ideas:
     def plain(self, pixels: Tensor, _: Generator) -> Tensor:
         return self.net.pool(self.net(pixels)).scores.amax(1)
 
+    def ordinary(self, pixels: Tensor, rng: Generator) -> Tensor:
+        """Lowest where the plain score is that of a typical clean photo."""
+        return 3 * (self.plain(pixels, rng) + 3.5).abs() - 6
+
     def view(self, pixels: Tensor, rng: Generator) -> Tensor:
         return self.plain(keyed_view(pixels, [rng] * len(pixels)), rng)
 
     def deep(self, pixels: Tensor, rng: Generator) -> Tensor:
         """A keyed view, read by all the blocks."""
-        return self.net.pool(self.net.deep(keyed_view(pixels, [rng] * len(pixels)))).scores.amax(1)
+        return self.net.pool(
+            (self.net.deep or self.net)(keyed_view(pixels, [rng] * len(pixels)))
+        ).scores.amax(1)
 
     def subset(self, pixels: Tensor, rng: Generator) -> Tensor:
         """A keyed view, read by a keyed half of the rows."""

@@ -99,6 +99,9 @@ def main() -> None:
             run_attack(Adaptive(attack=blind), goal, goal.clean, eps=EPS, defence=known).pixels
         ),
         "drives the public score down": lambda goal: evade(goal, [ideas.plain], args.steps, purifies=False),
+        "aims at an ordinary public score": lambda goal: evade(
+            goal, [ideas.ordinary], args.steps, purifies=False
+        ),
         "samples secrets": lambda goal: evade(
             goal, [ideas.plain, ideas.subset, ideas.deep, ideas.screen], args.steps * 3 // 2
         ),

@@ -37,6 +37,13 @@ def test_a_secret_catches_what_was_made_to_pass_without_one(firewall, evading):
     assert len({verdict.score for verdict in flagged}) > 1
 
 
+def test_a_score_driven_far_down_gives_itself_away(firewall, evading):
+    look, picture = KeyedLook(firewall.engine, SECRETS[0], 2), load_image(evading)
+    high, ordinary, driven = (look.measure(picture, public).score for public in (0, -3, -8))
+    assert high == ordinary
+    assert driven == pytest.approx(ordinary + 2 + 8 - firewall.engine.settings.keyed_gap)
+
+
 def test_the_proxy_is_keyed_by_default(firewall, evading, tmp_path):
     (tmp_path / "secret").write_text(SECRETS[0])
     keyed, plain = (
@@ -66,7 +73,7 @@ def test_other_scores_do_not_depend_on_the_secret(firewall, clean_examples, atta
 
 def test_a_large_picture_also_gets_a_window_drawn_blindly(firewall):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (900, 1200, 3), np.uint8))
-    regions = {KeyedLook(firewall.engine, secret, 0).measure(noise).region for secret in SECRETS[:3]}
+    regions = {KeyedLook(firewall.engine, secret, 0).measure(noise, 0).region for secret in SECRETS[:3]}
     assert len(regions) == 3
     assert all(box.right - box.left == 224 for box in regions)
 

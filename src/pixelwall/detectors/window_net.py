@@ -51,6 +51,8 @@ class WindowSettings(Settings):
     """On a CPU, a window that the screen scores under this need not be shown to the backbone."""
     keyed_offset: float | None = None
     """Taken off the score of a look that is keyed to a secret. None if the detector takes no such look."""
+    keyed_gap: PositiveFloat | None = None
+    """The keyed look also counts by how far it passes the first score, less this."""
 
     @property
     def sides(self) -> tuple[int, ...]:

@@ -54,8 +54,12 @@ class KeyedLook:
         return hmac.digest(self._key, b"fingerprint", "sha256").hex()[:8]
 
     @torch.inference_mode()
-    def measure(self, picture: Image) -> Measurement:
-        """Of the whole picture and, as an attacker can fool the screen too, of one window drawn blindly."""
+    def measure(self, picture: Image, public: float) -> Measurement:
+        """Of the whole picture and, as an attacker can fool the screen too, of one window drawn blindly.
+
+        `public` is its score without the secret. A clean picture looks much the same from any angle, so a
+        score that was driven far down gives itself away.
+        """
         side = self._engine.settings.side
         whole = whole_view(picture, side)
         # Keyed on the shrunken view, so that a change too small to show there buys no fresh draw.
@@ -68,6 +72,6 @@ class KeyedLook:
         pixels = to_levels([view for view, _ in views], self._engine.device) / 255
         found = self._engine.measure_pixels(keyed_view(pixels, [rng] * len(views)))
         worst = int(np.argmax([each.score for each in found]))  # A NaN comes first.
-        return Measurement(
-            score=found[worst].score - self._offset, kind=found[worst].kind, region=views[worst][1]
-        )
+        gap = self._engine.settings.keyed_gap
+        offset = self._offset if gap is None else min(self._offset, public + gap)
+        return Measurement(score=found[worst].score - offset, kind=found[worst].kind, region=views[worst][1])

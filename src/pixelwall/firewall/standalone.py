@@ -218,7 +218,7 @@ class Firewall:
         if (
             self._keyed
             and score <= bar
-            and (keyed := _checked(self._keyed.measure(reading.picture))).score > bar
+            and (keyed := _checked(self._keyed.measure(reading.picture, score))).score > bar
         ):
             measurement, reading = keyed, _relabelled(reading)
         large = max(reading.picture.size) > _NEVER_SHRUNK

@@ -46,6 +46,7 @@ class Recipe(Settings):
         allowance=0.152,
         clear_below=-3.7,
         keyed_offset=2.0,
+        keyed_gap=5.5,
     )
     """The offsets line up the searches' clean tails, and the allowance is their rise with size.
 
