@@ -41,7 +41,7 @@ def test_a_score_driven_far_down_gives_itself_away(firewall, evading):
     look, picture = KeyedLook(firewall.engine, SECRETS[0], 2), load_image(evading)
     high, ordinary, driven = (look.measure(picture, public).score for public in (0, -3, -8))
     assert high == ordinary
-    assert driven == pytest.approx(ordinary + 2 + 8 - firewall.engine.settings.keyed_gap)
+    assert driven == pytest.approx(ordinary + 2 + 8 - firewall.engine.settings.keyed_gap, abs=1)
 
 
 def test_the_proxy_is_keyed_by_default(firewall, evading, tmp_path):

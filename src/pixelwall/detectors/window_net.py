@@ -85,9 +85,12 @@ class WindowNet(nn.Module):
         """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
         return self._bounded(token_grid(self.rows(self.backbone(pixels))))
 
-    def reconsidered(self, pixels: Tensor, votes: Tensor) -> Tensor:
-        """`votes`, with those of doubtful windows replaced by the mean of several looks."""
-        scores, (low, high) = self.pool(votes).scores, self.settings.doubt
+    def reconsidered(self, pixels: Tensor, votes: Tensor, offset: float = 0) -> Tensor:
+        """`votes`, with those of doubtful windows replaced by the mean of several looks.
+
+        Doubt is judged on scores less `offset`, as the verdict will be.
+        """
+        scores, (low, high) = self.pool(votes).scores - offset, self.settings.doubt
         shared = scores.new_tensor([s.kind in self.settings.shared for s in self.settings.searches]).bool()
         own, suspect = scores.masked_fill(shared, -math.inf).amax(1), (scores[:, shared] > low).any(1)
         looked = self._looked_again(pixels, votes, (own > low) & (own < high))

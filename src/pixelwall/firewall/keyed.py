@@ -70,8 +70,8 @@ class KeyedLook:
             box = window_at(picture, x, y, side)
             views.append((cut(picture, box, side, side), box))
         pixels = to_levels([view for view, _ in views], self._engine.device) / 255
-        found = self._engine.measure_pixels(keyed_view(pixels, [rng] * len(views)))
-        worst = int(np.argmax([each.score for each in found]))  # A NaN comes first.
         gap = self._engine.settings.keyed_gap
         offset = self._offset if gap is None else min(self._offset, public + gap)
-        return Measurement(score=found[worst].score - offset, kind=found[worst].kind, region=views[worst][1])
+        found = self._engine.measure_pixels(keyed_view(pixels, [rng] * len(views)), offset)
+        worst = int(np.argmax([each.score for each in found]))  # A NaN comes first.
+        return Measurement(score=found[worst].score, kind=found[worst].kind, region=views[worst][1])

@@ -128,12 +128,15 @@ class WindowViews:
         return [max((next(found) for _ in group), key=_nan_first) for group in windows]
 
     @torch.inference_mode()
-    def measure_pixels(self, pixels: Tensor) -> list[Measurement]:
-        """As `measure`, for pictures [batch, 3, side, side] in [0, 1], which need not leave their device."""
+    def measure_pixels(self, pixels: Tensor, offset: float = 0) -> list[Measurement]:
+        """As `measure`, for pictures [batch, 3, side, side] in [0, 1], which need not leave their device.
+
+        `offset` is taken off each score.
+        """
         side = self.settings.side
-        votes = self._votes_on((pixels.to(self.device, torch.float32) * 255).round_() / 255)
+        votes = self._votes_on((pixels.to(self.device, torch.float32) * 255).round_() / 255, offset)
         whole = _Place(Box(0, 0, side, side), (1, 1))
-        return list(self._measurements([whole] * len(votes), votes))
+        return list(self._measurements([whole] * len(votes), votes - offset))
 
     @torch.inference_mode()
     def search_scores(self, picture: Image) -> Tensor:
@@ -210,15 +213,15 @@ class WindowViews:
         batches = (views[start : start + self.batch] for start in range(0, len(views), self.batch))
         return torch.cat([self._votes_on(to_levels(batch, self.device) / 255) for batch in batches])
 
-    def _votes_on(self, pixels: Tensor) -> Tensor:
+    def _votes_on(self, pixels: Tensor, offset: float = 0) -> Tensor:
         net = self.net
         if self._clearing is None:
-            return net.reconsidered(pixels, self._first_look(pixels).cpu())
+            return net.reconsidered(pixels, self._first_look(pixels).cpu(), offset)
         votes = net.screen_votes(255 * pixels)
         unsure = ~(net.pool(votes).scores.amax(1) < self._clearing.below)  # A NaN is not cleared.
         votes = functional.interpolate(votes, self._clearing.grid, mode="bilinear")
         if unsure.any():
-            votes[unsure] = net.reconsidered(pixels[unsure], net(pixels[unsure]))
+            votes[unsure] = net.reconsidered(pixels[unsure], net(pixels[unsure]), offset)
         return votes
 
     def _smoothed(self, votes: Tensor) -> Tensor:
