@@ -38,12 +38,6 @@ class Ideas:
     def view(self, pixels: Tensor, rng: Generator) -> Tensor:
         return self.plain(keyed_view(pixels, [rng] * len(pixels)), rng)
 
-    def deep(self, pixels: Tensor, rng: Generator) -> Tensor:
-        """A keyed view, read by all the blocks."""
-        return self.net.pool(
-            (self.net.deep or self.net)(keyed_view(pixels, [rng] * len(pixels)))
-        ).scores.amax(1)
-
     def subset(self, pixels: Tensor, rng: Generator) -> Tensor:
         """A keyed view, read by a keyed half of the rows."""
         layer = self.net.rows.per_layer[-1]

@@ -71,7 +71,7 @@ def main() -> None:
     torch.manual_seed(0)
     results, device, rng = Results(args), args.device, np.random.default_rng(0)
     ideas = Ideas(WindowViews.for_detector(Detector.load(args.detector), device, fast_dtype(device)))
-    public, victim = [ideas.plain, ideas.view, ideas.deep], load_surrogate(VICTIM, device=device, size=224)
+    public, victim = [ideas.plain, ideas.view], load_surrogate(VICTIM, device=device, size=224)
 
     paths = clean_paths(args.data, "nips17", "train") + clean_paths(args.data, "coco", "train")
     photos = load([paths[index] for index in rng.permutation(len(paths))[: args.photos * 3 // 2]], device)

@@ -103,7 +103,7 @@ def main() -> None:
             goal, [ideas.ordinary], args.steps, purifies=False
         ),
         "samples secrets": lambda goal: evade(
-            goal, [ideas.plain, ideas.subset, ideas.deep, ideas.screen], args.steps * 3 // 2
+            goal, [ideas.plain, ideas.subset, ideas.screen], args.steps * 3 // 2
         ),
     }
     for name, design in designs.items():

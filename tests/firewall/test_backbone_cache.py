@@ -27,9 +27,9 @@ def test_the_cached_graph_computes_what_the_model_does(dtype, tolerance, tmp_pat
         load_backbone(detector, settings, CPU, dtype).exact,
         plain_backbone(detector, settings, CPU, dtype),
     )
-    for count, side in zip((3, 1), settings.sides, strict=False):
+    for count, side in zip((3, 1), settings.sides, strict=True):
         pixels = torch.rand(count, 3, side, side, generator=torch.Generator().manual_seed(0))
-        ours = {layer: tokens for each in frozen for layer, tokens in each(pixels).items()}
+        ours = frozen(pixels)
         for layer, expected in plain(pixels).items():
             assert (ours[layer] - expected).float().norm() <= tolerance * expected.float().norm()
 

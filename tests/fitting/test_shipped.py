@@ -8,19 +8,18 @@ from PIL import Image
 from skimage import data as samples
 
 from pixelwall import Firewall
+from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.fitting.distortions import draw_history
-from pixelwall.fitting.shipped import attack_mix, corpus, descent, patches, training
+from pixelwall.fitting.shipped import attack_mix, corpus, patches, polishing, training
 from pixelwall.fitting.shipped.build import Build
-from pixelwall.fitting.shipped.examples import Batch
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.fitting.treatments import TREATMENTS
 
 TINY = Recipe(
     layers=("vision.0", "vision.1"),
-    deep_layers=("vision.2",),
     rendered=1,
-    attack_batches=7,
+    attack_batches=6,
     attack_batch=1,
     attack_effort=0.01,
     sae={"latents": 64, "k": 4, "steps": 2},
@@ -29,6 +28,9 @@ TINY = Recipe(
     adapter_rank=2,
     steps=2,
     pairs=2,
+    screen_steps=2,
+    screen_pairs=2,
+    patch_batches=1,
     made=0,
     fpr=0.5,
 )
@@ -52,9 +54,9 @@ def data(tmp_path):
 def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monkeypatch, clean_examples):
     monkeypatch.setattr(corpus, "SOURCES", ())
     small = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-    for table in ("LARGE_ENCODERS", "SMALL_ENCODERS", "CLASSIFIERS"):
-        monkeypatch.setattr(attack_mix, table, {small: 1})
+    monkeypatch.setattr(attack_mix, "ENCODERS", (small,) * 3)
     monkeypatch.setattr(patches, "MODELS", {small: 1, "timm/resnet18.a1_in1k": 1})
+    monkeypatch.setattr(attack_mix, "CLASSIFIERS", (small,) * 4)
     build = Build(TINY, data, tmp_path / "work", torch.device("cpu"))
     build.workers = 0
     firewall = Firewall.load(build.calibrate())
@@ -63,8 +65,13 @@ def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monk
         "count",
         "sae-start",
         "random-start",
-        "shipped",
+        "adapted",
     }
+
+    before, after = (
+        Detector.load(folder).parts[0].per_layer[0] for folder in (build.train() / "adapted", build.polish())
+    )
+    assert (before.weights.weight != after.weights.weight).any(1).tolist() == [False, True, False]
 
     lost = build.attack()[2]
     before = lost.read_bytes()
@@ -72,22 +79,13 @@ def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monk
     assert build.attack()[2].read_bytes() == before
 
 
-def test_a_hard_window_is_shown_again_with_its_cover_until_its_claim_fades():
+def test_drawing_hard_windows_keeps_the_mean_loss():
     torch.manual_seed(0)
-
-    def fresh(step):
-        levels = torch.zeros(4, 6, 6, 3, dtype=torch.uint8)
-        levels[:, 0, 1] = torch.arange(1, 5)[:, None] + 4 * step
-        return Batch(levels, levels.permute(0, 3, 1, 2).clone())
-
-    replay, shown = descent.Replay(fresh(0), 50), []
-    for step in range(50):
-        batch, places = replay.mixed(fresh(step))
-        assert torch.equal(batch.levels.permute(0, 3, 1, 2), batch.cover)
-        names = batch.levels.flatten(1).amax(1)
-        replay.record(places, 100.0 * (names == 42))
-        shown.append(42 in names)
-    assert 5 < sum(shown) < 20
+    losses = torch.rand(40) ** 6
+    draws = [polishing._drawn(losses + 0.05, 0.25) for _ in range(2000)]
+    assert torch.stack([losses[rows].mean() for rows, _ in draws]).mean() > 2 * losses.mean()
+    estimates = torch.stack([losses[rows] @ boost for rows, boost in draws])
+    assert estimates.mean().item() == pytest.approx(losses.sum().item(), rel=0.02)
 
 
 def test_folding_keeps_what_the_screen_computes():

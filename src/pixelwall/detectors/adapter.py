@@ -12,8 +12,6 @@ class AdapterConfig(Settings):
     shapes: dict[str, tuple[PositiveInt, PositiveInt]] = Field(min_length=1)
     """The outputs and inputs of each layer changed."""
     rank: PositiveInt
-    ranks: dict[str, PositiveInt] = Field(default_factory=dict)
-    """For the layers whose rank is another."""
 
 
 class Adapter(Part):
@@ -24,11 +22,9 @@ class Adapter(Part):
     def __init__(self, config: AdapterConfig) -> None:
         super().__init__()
         self.config = config
-        sizes = [(*shape, config.ranks.get(name, config.rank)) for name, shape in config.shapes.items()]
-        self.up = nn.ParameterList(torch.zeros(outputs, rank) for outputs, _, rank in sizes)
-        self.down = nn.ParameterList(
-            torch.randn(rank, inputs) / (3 * inputs) ** 0.5 for _, inputs, rank in sizes
-        )
+        shapes, rank = config.shapes.values(), config.rank
+        self.up = nn.ParameterList(torch.zeros(outputs, rank) for outputs, _ in shapes)
+        self.down = nn.ParameterList(torch.randn(rank, inputs) / (3 * inputs) ** 0.5 for _, inputs in shapes)
 
     def forward(self) -> dict[str, Tensor]:
         """What to add to each layer's weight, as [outputs, inputs]."""

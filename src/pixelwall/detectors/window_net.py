@@ -38,11 +38,7 @@ class WindowSettings(Settings):
     """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
     max_windows: PositiveInt = 12
     doubt: tuple[float, float] = (-2.0, 3.5)
-    """A window scoring in this range gets a second look, whose votes are averaged with the first's."""
-    turns: int = Field(default=len(_TURNS), ge=1, le=len(_TURNS))
-    """The second look takes in the window turned in this many ways, each shifted and not."""
-    enlarged: bool = True
-    """Whether it also takes in the window a quarter larger."""
+    """A window scoring in this range gets a second look: turned, shifted and enlarged, then averaged."""
     shared: tuple[str, ...] = ()
     """For these kinds the second look is the screen's: its votes are averaged with the backbone's."""
     allowance: NonNegativeFloat = 0.0
@@ -55,9 +51,9 @@ class WindowSettings(Settings):
     """The keyed look also counts by how far it passes the first score, less this."""
 
     @property
-    def sides(self) -> tuple[int, ...]:
-        """Of a window, and of any enlarged one."""
-        return (self.side, self.side + self.side // 4) if self.enlarged else (self.side,)
+    def sides(self) -> tuple[int, int]:
+        """Of a window, and of the enlarged one in a second look."""
+        return self.side, self.side + self.side // 4
 
 
 class Pooled(NamedTuple):
@@ -74,12 +70,10 @@ class WindowNet(nn.Module):
         rows: RowScorer,
         screen: Screen | Int8Screen,
         settings: WindowSettings,
-        deep: "WindowNet | None" = None,
     ) -> None:
-        """`deep` reads more blocks of the backbone, and takes the second looks if it is given."""
         super().__init__()
         self.backbone, self.rows, self.screen, self.settings = backbone, rows, screen, settings
-        self.kinds, self.deep = rows.config.kinds, deep
+        self.kinds = rows.config.kinds
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
@@ -116,14 +110,13 @@ class WindowNet(nn.Module):
 
     def _mean_of_looks(self, pixels: Tensor, first: Tensor) -> Tensor:
         grid = first.shape[-1]
-        side, turns, net = self.settings.side, _TURNS[: self.settings.turns], self.deep or self
+        side = self.settings.side
         # Half a token moves every patch boundary, which changes the votes more than a mirror does.
         shifted = functional.pad(pixels, (side // grid // 2, 0) * 2, mode="reflect")[..., :side, :side]
-        turned = net(torch.cat([turn(view) for turn in turns for view in (pixels, shifted)]))
-        looks = [first, *(turn(votes) for turn, votes in zip(turns, turned.chunk(len(turns)), strict=True))]
-        for larger in self.settings.sides[1:]:
-            enlarged = functional.interpolate(pixels, larger, mode="bicubic").clamp(0, 1)
-            looks.append(functional.interpolate(net(enlarged), grid, mode="area"))
+        turned = self(torch.cat([turn(view) for turn in _TURNS for view in (pixels, shifted)]))
+        looks = [turn(votes) for turn, votes in zip(_TURNS, turned.chunk(len(_TURNS)), strict=True)]
+        enlarged = functional.interpolate(pixels, self.settings.sides[1], mode="bicubic").clamp(0, 1)
+        looks += [first, functional.interpolate(self(enlarged), grid, mode="area")]
         return torch.cat([look.to(first.device) for look in looks]).unflatten(0, (-1, len(first))).mean(0)
 
     def screen_votes(self, levels: Tensor) -> Tensor:

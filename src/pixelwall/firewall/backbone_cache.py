@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,25 +24,23 @@ from pixelwall.models.quantise import Quantiser, input_ranges
 from pixelwall.store.folder import write_atomic
 
 Tokens = Callable[[Tensor], Mapping[str, Tensor]]
-Programs = list[dict[str, Program]]
-"""For each scorer, one for each side of window."""
 
+_LAYOUT = 2
+"""Raised when the file's contents change."""
 _RANGE = "range of "
 
 
 class Backbones(NamedTuple):
-    exact: Sequence[Tokens]
-    """One for each of the detector's scorers, running only the blocks that it needs."""
+    exact: Tokens
     int8: Callable[[], Tokens] | None = None
-    """Makes one for the first scorer that is quicker, less precise, and without gradients."""
+    """Makes one that is quicker, less precise, and without gradients."""
 
 
 def plain_backbone(
     detector: Detector, settings: WindowSettings, device: torch.device, dtype: torch.dtype
 ) -> Backbone:
     model = detector.record.model
-    layers = [layer for scorer in detector.scorers for layer in scorer.layers]
-    backbone = Backbone(model.id, model.revision, layers, settings.mean, settings.std)
+    backbone = Backbone(model.id, model.revision, detector.scorers[0].layers, settings.mean, settings.std)
     for part in detector.parts:
         if isinstance(part, Adapter):
             backbone.adapt(part())
@@ -53,52 +50,45 @@ def plain_backbone(
 def load_backbone(
     detector: Detector, settings: WindowSettings, device: torch.device, dtype: torch.dtype
 ) -> Backbones:
-    readings = [scorer.layers for scorer in detector.scorers]
-
-    def plain() -> list[Backbone]:
-        backbone = plain_backbone(detector, settings, device, dtype)
-        return [backbone.reading(layers) for layers in readings]
-
     # Only a commit names weights that cannot change under the cache.
     if device.type != "cpu" or not re.fullmatch("[0-9a-f]{40}", detector.record.model.revision or ""):
-        return Backbones(plain())
+        return Backbones(plain_backbone(detector, settings, device, dtype))
     path = _cache_file(detector, settings, dtype)
     try:
         programs, tensors = _read(path)
     except (OSError, ValueError):
-        programs, tensors = _frozen(plain(), settings.sides)
+        programs, tensors = _frozen(plain_backbone(detector, settings, device, dtype), settings.sides)
         with contextlib.suppress(OSError):  # A read-only home costs time at each start, and nothing else.
             _write(path, programs, tensors)
+    layers = detector.scorers[0].layers
     ranges = {name.removeprefix(_RANGE): each for name, each in tensors.items() if name.startswith(_RANGE)}
 
-    def tokens(index: int, runnable: Callable[[Program], Frozen]) -> Tokens:
-        graphs = {int(side): runnable(program) for side, program in programs[index].items()}
-        return lambda pixels: dict(zip(readings[index], graphs[pixels.shape[-1]](pixels), strict=True))
+    def tokens(runnable: Callable[[Program], Frozen]) -> Tokens:
+        graphs = {int(side): runnable(program) for side, program in programs.items()}
+        return lambda pixels: dict(zip(layers, graphs[pixels.shape[-1]](pixels), strict=True))
 
-    exact = [tokens(index, lambda program: Frozen(program, tensors)) for index in range(len(readings))]
-    return Backbones(
-        exact, (lambda: tokens(0, Quantiser(tensors, ranges))) if int8.available(device) else None
-    )
+    exact = tokens(lambda program: Frozen(program, tensors))
+    return Backbones(exact, (lambda: tokens(Quantiser(tensors, ranges))) if int8.available(device) else None)
 
 
-def _frozen(backbones: Sequence[Backbone], sides: Sequence[int]) -> tuple[Programs, dict[str, Tensor]]:
-    programs: Programs = [{} for _ in backbones]
+def _frozen(backbone: Backbone, sides: Sequence[int]) -> tuple[dict[str, Program], dict[str, Tensor]]:
+    programs: dict[str, Program] = {}
     tensors: dict[str, Tensor] = {}
-    for (index, backbone), side in product(enumerate(backbones), sides):
-        programs[index][str(side)], used = freeze(backbone, torch.zeros(2, 3, side, side), f"{index}.{side}")
+    for side in sides:
+        programs[str(side)], used = freeze(backbone, torch.zeros(2, 3, side, side), str(side))
         tensors |= used
-    ranges = input_ranges(programs[0][str(sides[0])], tensors, int8.range_pictures(sides[0]))
+    ranges = input_ranges(programs[str(sides[0])], tensors, int8.range_pictures(sides[0]))
     return programs, tensors | {_RANGE + name: each for name, each in ranges.items()}
 
 
 def _cache_file(detector: Detector, settings: WindowSettings, dtype: torch.dtype) -> Path:
-    made_by = (version("pixelwall"), torch.__version__, dtype)
+    made_by = (version("pixelwall"), _LAYOUT, torch.__version__, dtype)
     key = hashlib.sha256(
         repr(
             (
                 made_by,
                 detector.record.model,
-                [scorer.layers for scorer in detector.scorers],
+                detector.scorers[0].layers,
                 settings.sides,
                 settings.mean,
                 settings.std,
@@ -112,13 +102,13 @@ def _cache_file(detector: Detector, settings: WindowSettings, dtype: torch.dtype
     return root / "pixelwall" / f"backbone-{key.hexdigest()[:24]}"
 
 
-def _write(path: Path, programs: Programs, tensors: dict[str, Tensor]) -> None:
+def _write(path: Path, programs: dict[str, Program], tensors: dict[str, Tensor]) -> None:
     """Three parts: a checksum of the rest, one line of JSON, and safetensors."""
     body = json.dumps(programs).encode() + b"\n" + safetensors.torch.save(tensors)
     write_atomic(path, hashlib.sha256(body).digest() + body)
 
 
-def _read(path: Path) -> tuple[Programs, dict[str, Tensor]]:
+def _read(path: Path) -> tuple[dict[str, Program], dict[str, Tensor]]:
     data = path.read_bytes()
     checksum, body = data[:32], data[32:]
     if hashlib.sha256(body).digest() != checksum:

@@ -15,7 +15,6 @@ from pixelwall.core.engine import Measurement
 from pixelwall.core.errors import DetectorError
 from pixelwall.core.settings import describe_invalid
 from pixelwall.core.verdict import Box
-from pixelwall.detectors.adapter import Adapter
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Int8Screen, Screen
@@ -75,20 +74,17 @@ class WindowViews:
                 f"the detector's preprocessing is corrupt: {describe_invalid(error)}"
             ) from error
         # Copies, so that the detector keeps its full precision when saved again.
-        parts = [copy.deepcopy(p).to(device, dtype) for p in detector.parts if not isinstance(p, Adapter)]
-        rows, screens = (
-            [p for p in parts if isinstance(p, RowScorer)],
-            [p for p in parts if isinstance(p, Screen)],
-        )
-        if len(rows) not in (1, 2) or len(rows) != len(detector.scorers) or len(screens) != 1:
-            raise DetectorError("a window detector needs one or two `rows` parts and a `screen` part")
-        screen = screens[0].to(memory_format=torch.channels_last)
-        kinds = screen.config.kinds
-        if any(each.config.kinds != kinds for each in rows) or {s.kind for s in settings.searches} - {*kinds}:
+        parts = {type(part): copy.deepcopy(part).to(device, dtype) for part in detector.parts}
+        rows, screen = parts.get(RowScorer), parts.get(Screen)
+        if not isinstance(rows, RowScorer) or not isinstance(screen, Screen):
+            raise DetectorError("a window detector needs a `rows` part and a `screen` part")
+        if rows.config.kinds != screen.config.kinds or {s.kind for s in settings.searches} - {
+            *rows.config.kinds
+        }:
             raise DetectorError("the detector's parts and searches name different kinds of attack")
+        screen.to(memory_format=torch.channels_last)
         exact, int8 = load_backbone(detector, settings, device, dtype)
-        deep = WindowNet(exact[1], rows[1], screen, settings) if len(rows) == 2 else None
-        return cls(WindowNet(exact[0], rows[0], screen, settings, deep), device, int8)
+        return cls(WindowNet(exact, rows, screen, settings), device, int8)
 
     @torch.inference_mode()
     def quickened(self, threshold: float) -> Self:
@@ -99,7 +95,7 @@ class WindowViews:
         pixels = to_levels([whole_view(probe_picture(), self.settings.side)], self.device) / 255
         votes = net(pixels)
         if self._int8 and isinstance(net.screen, Screen):
-            rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings, net.deep)
+            rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings)
             gaps = (
                 rounded(pixels) - votes,
                 rounded.screen_votes(255 * pixels) - net.screen_votes(255 * pixels),

@@ -1,10 +1,8 @@
 """The small ViT under a window detector, built only as deep as the last layer read."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import torch
@@ -13,8 +11,6 @@ from torch import Tensor, nn
 from pixelwall.core.errors import ModelError
 
 _BLOCK = re.compile(r"vision\.(\d+)")
-_LINEAR_LAYERS = ("query", "key", "value", "attention.out", "mlp.in", "mlp.out")
-"""Of a block, in the order of their definition."""
 
 
 class Backbone(nn.Module):
@@ -51,10 +47,9 @@ class Backbone(nn.Module):
         """The weights that an adapter may change, under names that do not depend on transformers' own."""
         weights = {"patches": self.model.embeddings.patch_embeddings.projection.weight}
         for index, block in enumerate(self.model.encoder.layer):
-            linears = (module for module in block.modules() if isinstance(module, nn.Linear))
             weights |= {
-                f"vision.{index}.{name}": linear.weight
-                for name, linear in zip(_LINEAR_LAYERS, linears, strict=False)
+                f"vision.{index}.mlp.in": block.mlp.fc1.weight,
+                f"vision.{index}.mlp.out": block.mlp.fc2.weight,
             }
         return weights
 
@@ -66,16 +61,10 @@ class Backbone(nn.Module):
                 raise ModelError(f"the detector changes a weight {name!r} that its model does not have")
             weights[name].add_(change.view_as(weights[name]))
 
-    def reading(self, layers: Sequence[str]) -> "Backbone":
-        """The same weights, run only as deep as some of its layers."""
-        other = copy.copy(self)
-        other.blocks = {layer: self.blocks[layer] for layer in layers}
-        return other
-
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         hidden = self.model.embeddings(((pixels - self.mean) / self.std).to(self.model.dtype))
         outputs = []
-        for block in islice(self.model.encoder.layer, max(self.blocks.values()) + 1):
+        for block in self.model.encoder.layer:
             hidden = block(hidden)
             outputs.append(hidden[:, 1:])
         return {layer: outputs[index] for layer, index in self.blocks.items()}

@@ -4,20 +4,19 @@ Spectrum simulation (SSA-CWA), FOA's transport loss, APGD, CW and Square are lef
 is ViT-B/16, so that results on them measure unseen attacks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional
 
 from pixelwall.attacks.base import Attack
 from pixelwall.attacks.crops import random_boxes, resized_crops
-from pixelwall.attacks.features import FeatureMatching, MAttack
-from pixelwall.attacks.goals import Encoder, Goal, MatchFeatures, Misclassify
+from pixelwall.attacks.features import FeatureMatching
+from pixelwall.attacks.goals import Goal, MatchFeatures, Misclassify
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.loop import Update
 from pixelwall.attacks.pgd import PGD
@@ -28,39 +27,30 @@ from pixelwall.models.surrogates import Surrogate, load_surrogate
 
 T = TypeVar("T")
 
-LARGE_ENCODERS = {
-    "timm/vit_base_patch16_clip_224.openai": 6,
-    "timm/vit_base_patch32_clip_224.openai": 6,
-    "google/siglip-base-patch16-224": 2,
-    "timm/vit_large_patch14_clip_224.openai": 0.8,
-}
-"""With how often each is attacked, as in the tables below."""
-CLASSIFIERS = {
-    "timm/vit_small_patch16_224.augreg_in21k_ft_in1k": 5,
-    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": 2,
-    "timm/resnet18.a1_in1k": 1,
-    "timm/resnet50.a1_in1k": 1,
-    "timm/resnet50.tv_in1k": 1.5,
-    "timm/convnext_tiny.fb_in22k_ft_in1k": 1.5,
-}
-SMALL_ENCODERS = {"facebook/dinov2-small": 9, "timm/vit_base_patch32_clip_224.openai": 5} | CLASSIFIERS
+ENCODERS = (
+    "timm/vit_base_patch32_clip_224.openai",
+    "facebook/dinov2-small",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+)
+CLASSIFIERS = (
+    "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "timm/resnet18.a1_in1k",
+    "timm/resnet50.a1_in1k",
+)
 FAMILIES = (
-    "transfer",
+    "crops",
     "features",
     "classifier",
     "crops",
     "patch",
-    "classifier",
-    "transfer",
     "features",
     "classifier",
+    "crops",
+    "classifier",
 )
-"""Batches cycle through these; every `NOISE_EVERY`-th is an unbounded attack instead.
-
-`transfer` is M-Attack on large encoders, as used against closed models, and `crops` the same on small ones.
-"""
+"""Batches cycle through these; every `NOISE_EVERY`-th is an unbounded attack instead."""
 NOISE_EVERY = 50
-_CROPPED = ("transfer", "crops")
 _CLASSES = 1000
 _UPDATES: tuple[Update, ...] = ("sign", "momentum", "raw-momentum", "adam")
 
@@ -76,7 +66,11 @@ class AttackMix:
     def __init__(self, pool: CleanPool, device: torch.device, effort: float) -> None:
         """`effort` scales every attack's number of steps."""
         self.pool, self.device, self.effort = pool, device, effort
-        self._surrogate = cache(partial(load_surrogate, device=device))
+        self.classifiers = [load_surrogate(name, device=device) for name in CLASSIFIERS]
+        self.encoders = [
+            *(load_surrogate(name, device=device, size=224) for name in ENCODERS),
+            *self.classifiers,
+        ]
 
     def make(self, family: str, rng: Generator, count: int) -> Shard:
         generator = torch.Generator(self.device).manual_seed(int(rng.integers(2**32)))
@@ -84,9 +78,7 @@ class AttackMix:
             return {"patch": self._patches(rng, generator, count)}
         if family == "noise":
             start = torch.randint(256, (count, 3, 224, 224), generator=generator, device=self.device) / 255
-            goal = MatchFeatures(
-                self._some(rng, SMALL_ENCODERS, 1), start, self._crops(rng, count, 224, photo=True)
-            )
+            goal = MatchFeatures(self.classifiers[:1], start, self._crops(rng, count, 224, photo=True))
             attack = FeatureMatching(
                 steps=self._steps(rng, 40, 100), step_size=(rng.integers(1, 9, count) / 255).tolist()
             )
@@ -95,9 +87,13 @@ class AttackMix:
         side = pick(rng, (224, 299, 448, 512), (15, 2, 2, 1))
         count = count if side < 448 else max(1, count // 2)
         clean = self._crops(rng, count, side, photo=rng.random() < 0.5)
-        weights = (0, 0.7, 2.5, 2, 13, 1, 0.3) if family in _CROPPED else (1, 5, 5, 1, 3.5, 0.7, 0.3)
+        weights = (0, 1, 3, 2, 12, 1, 0.3) if family == "crops" else (1.5, 4, 5, 1, 4, 1, 0.3)
         eps = np.array([pick(rng, (2, 4, 8, 12, 16, 32, 64), weights) for _ in range(count)])
-        plan = self._on_classifier if family == "classifier" else partial(self._on_features, family)
+        plan = (
+            self._on_classifier
+            if family == "classifier"
+            else partial(self._on_features, crops=family == "crops")
+        )
         outcome = run_attack(
             *plan(rng, generator, clean, eps), clean, eps=(eps / 255).tolist(), seed=generator
         )
@@ -105,29 +101,25 @@ class AttackMix:
         return {"clean": levels.cpu(), "attacked": outcome.levels.cpu(), "eps": torch.tensor(eps).byte()}
 
     def _on_features(
-        self, family: str, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray, *, crops: bool
     ) -> tuple[Attack, Goal]:
-        large = family == "transfer" or (family == "features" and rng.random() < 0.5)
-        count = pick(rng, (1, 2, 3), (2, 5, 2) if family == "transfer" else (6, 3, 0))
-        encoders: Sequence[Encoder] = self._some(rng, LARGE_ENCODERS if large else SMALL_ENCODERS, count)
-        targets = self._crops(rng, len(clean), 224, photo=True) if rng.random() < 0.8 else None
-        steps = self._steps(rng, *{"transfer": (60, 300), "crops": (30, 160), "features": (6, 80)}[family])
-        crop = pick(rng, ((0.5, 0.9), (0.2, 0.6), (0.85, 1.0)), (5, 1, 1)) if family in _CROPPED else None
-        attack = MAttack(
-            crop=crop,
-            features="tokens" if rng.random() < (0.1 if crop else 0.3) else "pooled",
-            take_turns=crop is not None,
-            target_crops=pick(rng, (4, 0), (3, 1)) if crop else 0,
+        encoders = self._some(rng, self.encoders, (6, 6, 4, 4, 2, 1, 1), pick(rng, (1, 2, 3), (5, 4, 0.5)))
+        targets = self._crops(rng, len(clean), 224, photo=True) if rng.random() < 0.7 else None
+        steps = self._steps(rng, 40, 200) if crops else self._steps(rng, 6, 110)
+        attack = FeatureMatching(
+            crop=pick(rng, ((0.5, 0.9), (0.5, 0.9), (0.2, 0.6), (0.85, 1.0))) if crops else None,
+            features="tokens" if rng.random() < 0.25 else "pooled",
             **self._schedule(rng, steps, eps),
         )
-        if rng.random() < 0.15:
-            encoders = [_through(partial(_noised, generator), encoder) for encoder in encoders]
+        if rng.random() < 0.25:
+            noisy = [_through(partial(_noised, generator), encoder) for encoder in encoders]
+            return attack, MatchFeatures(noisy, clean, targets)
         return attack, MatchFeatures(encoders, clean, targets)
 
     def _on_classifier(
         self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
     ) -> tuple[Attack, Goal]:
-        model = _ensemble(self._some(rng, CLASSIFIERS, pick(rng, (1, 1, 2))))
+        model = _ensemble(self._some(rng, self.classifiers, (3, 2, 2, 2), pick(rng, (1, 1, 2))))
         steps = pick(rng, (1, self._steps(rng, 4, 50)), (1, 5))
         targeted = steps > 5 and rng.random() < 0.4
         with torch.no_grad():
@@ -136,14 +128,16 @@ class AttackMix:
             model = _through(
                 lambda x: resized_crops(random_boxes(x, (0.7, 1.0), generator), x, (224, 224)), model
             )
-        if rng.random() < 0.15:
-            model = _through(partial(_smooth_gradient, pick(rng, (2, 4))), model)
         return PGD(**self._schedule(rng, steps, eps)), Misclassify(model, labels, targeted)
 
     def _patches(self, rng: Generator, generator: torch.Generator, count: int) -> Tensor:
-        models = self._some(rng, patches.MODELS, pick(rng, (1, 2), (3, 2)), patches.SCENE)
+        models = self._some(rng, self._patch_models, list(patches.MODELS.values()), pick(rng, (1, 2), (3, 2)))
         photos = self._crops(rng, count, patches.SCENE, photo=True)
         return patches.make_patches(models, photos, self._steps(rng, 150, 450), rng, generator)
+
+    @cached_property
+    def _patch_models(self) -> list[Surrogate]:
+        return [load_surrogate(name, device=self.device, size=patches.SCENE) for name in patches.MODELS]
 
     def _schedule(self, rng: Generator, steps: int, eps: np.ndarray) -> dict[str, Any]:
         """Steps from the usual one grey level up to a quarter of the budget, and enough to cross it."""
@@ -168,12 +162,12 @@ class AttackMix:
         crops = np.stack([np.asarray(self.pool.crop(rng, side, photo=photo)) for _ in range(count)])
         return torch.from_numpy(crops).to(self.device).permute(0, 3, 1, 2).contiguous() / 255
 
+    @staticmethod
     def _some(
-        self, rng: Generator, shares: Mapping[str, float], count: int, size: int = 224
+        rng: Generator, models: Sequence[Surrogate], weights: Sequence[float], count: int
     ) -> list[Surrogate]:
-        chances = np.divide(list(shares.values()), sum(shares.values()))
-        names = rng.choice(list(shares), min(count, len(shares)), replace=False, p=chances)
-        return [self._surrogate(str(name), size=size) for name in names]
+        chosen = rng.choice(len(models), count, replace=False, p=np.divide(weights, sum(weights)))
+        return [models[index] for index in chosen]
 
 
 def _through(first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
@@ -182,14 +176,6 @@ def _through(first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> 
 
 def _ensemble(models: Sequence[Surrogate]) -> Callable[[Tensor], Tensor]:
     return lambda pixels: torch.stack([model.logits(pixels).log_softmax(1) for model in models]).mean(0)
-
-
-def _smooth_gradient(passes: int, pixels: Tensor) -> Tensor:
-    """The same pixels with a blurred gradient, as translation-invariant attacks use."""
-    blurred = pixels
-    for _ in range(passes):
-        blurred = functional.avg_pool2d(blurred, 3, 1, 1)
-    return pixels.detach() + (blurred - blurred.detach())
 
 
 def _noised(generator: torch.Generator, pixels: Tensor) -> Tensor:

@@ -2,23 +2,29 @@
 
 import logging
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 import safetensors.torch
 import torch
 
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.record import Calibration, DetectorRecord, Probe
+from pixelwall.detectors.rows import RowScorer
+from pixelwall.detectors.screen import Screen
+from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.probe import make_probe
 from pixelwall.firewall.standalone import Firewall
 from pixelwall.firewall.windows import WindowViews
 from pixelwall.fitting.shipped.attack_mix import AttackMix, family_of
 from pixelwall.fitting.shipped.corpus import clean_pictures, gather, seeded
-from pixelwall.fitting.shipped.examples import Examples
+from pixelwall.fitting.shipped.examples import Examples, Mix
+from pixelwall.fitting.shipped.polishing import polish_screen, refit_patch_votes
 from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.fitting.shipped.recipe import Recipe
 from pixelwall.fitting.shipped.training import Training
+from pixelwall.models.backbone import Backbone
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.store.folder import atomic_folder, write_atomic
 
@@ -58,8 +64,9 @@ class Build:
         recipe, candidates = self.recipe, self.work / "candidates"
         if not candidates.exists():
             model, windows = recipe.backbone, recipe.windows
-            examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs)
-            training = Training(recipe, examples, self.device, self.workers)
+            examples = Examples(self._pool, self.attack(), recipe.seed, recipe.pairs, Mix())
+            backbone = Backbone(model.id, model.revision, recipe.layers, windows.mean, windows.std)
+            training = Training(recipe, examples, backbone, self.device, self.workers)
             trained = training.run(self.work / "checkpoint.pt")
             # Placeholders that no picture can match, so that a candidate cannot be used as it stands.
             record = DetectorRecord(
@@ -74,10 +81,33 @@ class Build:
                     Detector(record, [part.half() for part in parts]).save(staged / name)
         return candidates
 
+    def polish(self) -> Path:
+        recipe, out = self.recipe, self.work / "polished"
+        if not out.exists():
+            candidate, device = Detector.load(self.train() / recipe.scorer), self.device
+            backbone = plain_backbone(candidate, recipe.windows, device, fast_dtype(device))
+            rows, screen, _ = (part.to(device) for part in candidate.parts)
+            torch.manual_seed(recipe.seed)
+            varied = Examples(
+                self._pool, self.attack(), recipe.seed + 1, recipe.screen_pairs, recipe.screen_mix
+            )
+            polish_screen(
+                cast(Screen, screen),
+                partial(varied.batches, workers=self.workers, device=device),
+                recipe.screen_steps,
+                recipe.screen_rate,
+                self.work / "screen.pt",
+            )
+            varied.pairs, varied.mix = 4, recipe.screen_mix._replace(kinds=(0, 1, 0))
+            patched = varied.batches(range(recipe.patch_batches), self.workers, device)
+            refit_patch_votes(cast(RowScorer, rows), backbone, patched)
+            Detector(candidate.record, [part.half() for part in candidate.parts]).save(out)
+        return out
+
     def calibrate(self) -> Path:
         recipe, out = self.recipe, self.work / "detector"
         if not out.exists():
-            detector = Detector.load(self.train() / "shipped")
+            detector = Detector.load(self.polish())
             detector = detector.with_record(preprocessing=recipe.windows.model_dump(mode="json"))
             engine = WindowViews.for_detector(detector, self.device, fast_dtype(self.device))
             detector = detector.with_record(probe=make_probe(engine, _PROBE_TOLERANCE))

@@ -20,10 +20,16 @@ KINDS = ("perturbation", "patch", "noise")
 SIDE = 224
 _COVER_CELL = 2
 """Cover is kept at half size, which both the 14-pixel and the 16-pixel grid divide."""
-_KIND_SHARES = (84, 14, 2)
-_TREATMENT_SHARES = (6, 3.5, 2.5, 2, 1.2, 1.5, 2.5, 2.5)
-_MOVED = 0.3
-"""The chance that a perturbation is laid on another picture than its own."""
+
+
+class Mix(NamedTuple):
+    kinds: tuple[float, float, float] = (86, 12, 2)
+    """The share of pairs of each of `KINDS`."""
+    treatments: tuple[float, ...] = (5, 4, 3, 2, 1, 2, 2, 0.7)
+    moved: float = 0
+    """The chance that a perturbation is laid on another picture than its own."""
+    halved: float = 0
+    """The chance that one of eps 8 or less is halved."""
 
 
 class Pair(NamedTuple):
@@ -36,38 +42,36 @@ class Pair(NamedTuple):
 
 
 class Batch(NamedTuple):
-    levels: Tensor
+    pixels: Tensor
     """uint8 [3n, side, side, 3]: n attacked windows, their n twins, then n hard clean ones."""
     cover: Tensor
     """uint8 [3n, kinds, side / 2, side / 2]: where each window is attacked."""
 
-    @property
-    def pixels(self) -> Tensor:
-        """Floats in [0, 1], with channels first."""
-        return self.levels.permute(0, 3, 1, 2) / 255
-
 
 class Examples:
-    def __init__(self, pool: CleanPool, shards: Sequence[Path], seed: int, pairs: int) -> None:
-        self.pool, self.seed, self.pairs = pool, seed, pairs
+    def __init__(self, pool: CleanPool, shards: Sequence[Path], seed: int, pairs: int, mix: Mix) -> None:
+        self.pool, self.seed, self.pairs, self.mix = pool, seed, pairs, mix
         stored: dict[str, list[np.ndarray]] = {
             name: [] for name in ("clean", "attacked", "eps", "patch", "noise")
         }
         for shard in shards:
             for name, tensor in load_file(shard).items():
-                stored[name].extend(tensor.numpy())
+                stored[name].extend(
+                    (tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor).contiguous().numpy()
+                )
         self.stored = stored
 
     def batches(self, indices: range, workers: int, device: torch.device) -> Iterator[Batch]:
-        for batch in in_parallel(self.batch, indices, workers, pin=device.type == "cuda"):
-            yield Batch(*(part.to(device, non_blocking=True) for part in batch))
+        """On the device, as floats in [0, 1], with channels first."""
+        for pixels, cover in in_parallel(self.batch, indices, workers):
+            yield Batch(pixels.to(device).permute(0, 3, 1, 2) / 255, cover.to(device) / 255)
 
     def batch(self, index: int) -> Batch:
         rng = seeded(self.seed, "batch", index)
         pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
         cover = np.zeros((3 * self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
         for row in range(self.pairs):
-            pair = pick(rng, (self._perturbed, self._patched, self._noise), _KIND_SHARES)(rng)
+            pair = pick(rng, (self._perturbed, self._patched, self._noise), self.mix.kinds)(rng)
             history = draw_history(rng, pair.harshness)
             hard = draw_history(rng, 1)(self._hard_clean(rng))
             pixels[:, row] = [np.asarray(each) for each in (history(pair.attacked), history(pair.twin), hard)]
@@ -76,14 +80,14 @@ class Examples:
 
     def _perturbed(self, rng: Generator) -> Pair:
         index = rng.integers(len(self.stored["eps"]))
-        attacked, twin = (_channels_last(self.stored[name][index]) for name in ("attacked", "clean"))
+        attacked, twin = self.stored["attacked"][index], self.stored["clean"][index]
         change, eps = attacked.astype(np.float32) - twin, float(self.stored["eps"][index])
         if eps >= 8 and rng.random() < 0.45:
             change = _restyled(rng, change, eps)
-        if rng.random() < _MOVED:
-            other = self.pool.crop(rng, len(twin), photo=rng.random() < 0.7)
-            # Lest a treatment be taken for proof that a picture is clean.
-            twin = np.asarray(_treated(other, rng) if eps >= 8 and rng.random() < 0.3 else other)
+        if rng.random() < self.mix.moved:
+            twin = np.asarray(self.pool.crop(rng, len(twin), photo=rng.random() < 0.7))
+        if eps <= 8 and rng.random() < self.mix.halved:
+            change /= 2
         attacked = np.asarray(to_picture(twin + change))
         harshness = float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
         smallest = min(1 - 0.55 * harshness, SIDE / len(twin))
@@ -92,7 +96,7 @@ class Examples:
         return self._placed(rng, pictures, scale, "perturbation", harshness * min(1, scale + 0.2))
 
     def _noise(self, rng: Generator) -> Pair:
-        noise = Image.fromarray(_channels_last(pick(rng, self.stored["noise"])))
+        noise = Image.fromarray(pick(rng, self.stored["noise"]))
         twin = self._hard_clean(rng)
         return self._placed(rng, [noise, twin], pick(rng, (1.0, log_uniform(rng, 0.6, 2.3))), "noise", 1)
 
@@ -119,9 +123,7 @@ class Examples:
     def _patched(self, rng: Generator) -> Pair:
         """A patch, and in its twin a sticker or a colourful inset in the same place."""
         colours = pick(rng, (np.arange(3), rng.permutation(3)), (2, 1))
-        patch = turned(
-            Image.fromarray(_channels_last(pick(rng, self.stored["patch"])[colours])), rng.integers(8)
-        )
+        patch = turned(Image.fromarray(pick(rng, self.stored["patch"])[..., colours]), rng.integers(8))
         if rng.random() < 0.3:  # Longer runs and more models leave less grain.
             patch = patch.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.8)))
         side = min(170, max(34, round(patch.width * pick(rng, (1.0, log_uniform(rng, 0.7, 2.6))))))
@@ -150,9 +152,7 @@ class Examples:
         side = pick(rng, (SIDE, round(log_uniform(rng, 90, 400)), int(rng.integers(16, 90))), (14, 5, 0.6))
         picture = self.pool.crop(rng, side)
         for _ in range(pick(rng, (0, 1, 2), (4.5, 4.5, 1))):
-            picture = _treated(picture, rng)
-        if rng.random() < 0.06:  # A reflection, a watermark, or the grain of canvas or paper.
-            picture = Image.blend(picture, self.pool.crop(rng, side), log_uniform(rng, 0.05, 0.4))
+            picture = pick(rng, list(TREATMENTS.values()), self.mix.treatments)(picture, rng)
         if rng.random() < 0.04:
             picture = self._collage(rng, picture)
         return picture.resize((SIDE, SIDE), pick(rng, RESAMPLERS))
@@ -165,14 +165,6 @@ class Examples:
             left, top = (int(value) for value in rng.integers(-10, background.width, 2))
             background.paste(item, (left, top), item)
         return background
-
-
-def _channels_last(levels: np.ndarray) -> np.ndarray:
-    return np.stack(list(levels), -1)
-
-
-def _treated(picture: Image.Image, rng: Generator) -> Image.Image:
-    return pick(rng, list(TREATMENTS.values()), _TREATMENT_SHARES)(picture, rng)
 
 
 def _restyled(rng: Generator, change: np.ndarray, eps: float) -> np.ndarray:

@@ -23,7 +23,7 @@ MODELS = {
     "timm/resnet18.tv_in1k": 6,
     "timm/resnet18.a1_in1k": 2,
     "timm/mobilenetv3_small_100.lamb_in1k": 1.5,
-    "timm/resnet50.tv_in1k": 2,
+    "timm/resnet50.a1_in1k": 0.5,
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": 1.5,
     "timm/vit_small_patch16_224.augreg_in21k_ft_in1k": 1,
 }

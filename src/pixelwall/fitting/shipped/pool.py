@@ -1,7 +1,6 @@
 """The `fit` split in memory, as an endless source of clean crops."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +17,11 @@ from pixelwall.images.load import load_image
 T = TypeVar("T")
 
 _KIND_WEIGHTS = {
-    "nips17": 11, "coco": 9, "photo": 20, "large": 2, "large photo": 5, "lossless": 1, "texture": 14,
-    "aerial": 4, "medical": 4, "filtered photo": 3, "painting": 4, "screenshot": 3, "procedural art": 6,
-    "rendered page": 5, "generated art": 7,
+    "nips17": 12, "coco": 10, "photo": 8, "large": 3, "large photo": 7, "lossless": 2, "texture": 12,
+    "aerial": 4, "medical": 4, "filtered photo": 4, "painting": 3, "screenshot": 3, "procedural art": 6,
+    "rendered page": 5,
 }  # fmt: skip
-"""Other kinds weigh 1.5."""
+"""Out of about 100; other kinds weigh 1.5."""
 
 
 class _Calls(Dataset[Any]):
@@ -33,7 +32,7 @@ class _Calls(Dataset[Any]):
         return self.make(index)
 
 
-def in_parallel(make: Callable[[int], T], indices: range, workers: int, *, pin: bool = False) -> Iterable[T]:
+def in_parallel(make: Callable[[int], T], indices: range, workers: int) -> Iterable[T]:
     """`map` over forked processes, which share the pool's pictures without copying them."""
     context = "fork" if workers else None
     return DataLoader(
@@ -43,7 +42,6 @@ def in_parallel(make: Callable[[int], T], indices: range, workers: int, *, pin: 
         num_workers=workers,
         collate_fn=_as_it_is,
         multiprocessing_context=context,
-        pin_memory=pin,
     )
 
 
@@ -55,8 +53,9 @@ class CleanPool:
     def __init__(self, corpus: Path, seed: int, rendered: int, workers: int) -> None:
         files = files_of(corpus, "fit")
         self.stickers = [Image.open(path).convert("RGBA") for path in files["sticker"]]
-        with ThreadPoolExecutor(workers + 1) as threads:
-            self.pictures = {kind: list(threads.map(load_image, paths)) for kind, paths in files.items()}
+        self.pictures: dict[str, Sequence[Image.Image]] = {
+            kind: [load_image(path) for path in paths] for kind, paths in files.items()
+        }
         insets = [picture for kind in PHOTO_KINDS for picture in self.pictures.get(kind, [])]
         kinds = list(RENDERERS)
 

@@ -3,6 +3,7 @@
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.record import ModelRecord
 from pixelwall.detectors.window_net import Search, WindowSettings
+from pixelwall.fitting.shipped.examples import Mix
 from pixelwall.sae.trainer import SaeConfig
 
 
@@ -12,12 +13,10 @@ class Recipe(Settings):
         id="facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"
     )
     layers: tuple[str, ...] = ("vision.0", "vision.1", "vision.3")
-    deep_layers: tuple[str, ...] = ("vision.7", "vision.11")
-    """Read only in the second look at a doubtful window."""
 
     rendered: int = 400
     """Training pictures of each rendered kind."""
-    attack_batches: int = 198
+    attack_batches: int = 63
     attack_batch: int = 128
     attack_effort: float = 1.0
 
@@ -25,12 +24,21 @@ class Recipe(Settings):
     counted: int = 256
     """Features a layer in the paper's count."""
     rows: int = 512
-    adapter_rank: int = 32
-    adapter_rate: float = 3.5e-4
+    adapter_rank: int = 96
+    adapter_rate: float = 4e-4
     steps: int = 6000
-    pairs: int = 64
-    """A step's attacked windows. It has twice as many clean ones, and as many again from earlier steps."""
+    pairs: int = 48
+    """A step's attacked windows. It has twice as many clean ones."""
     learning_rate: float = 4e-3
+
+    scorer: str = "adapted"
+    """The candidate to polish and ship."""
+    screen_steps: int = 1000
+    screen_pairs: int = 32
+    screen_rate: float = 2e-4
+    screen_mix: Mix = Mix(kinds=(76, 22, 2), treatments=(6, 3, 2, 4, 1, 1.5, 2, 3), moved=0.35, halved=0.25)
+    patch_batches: int = 500
+    """Of four patches each, from which their votes are fitted again."""
 
     windows: WindowSettings = WindowSettings(
         searches=(
@@ -40,8 +48,6 @@ class Recipe(Settings):
             Search(kind="patch", side=42, offset=-1),
             Search(kind="noise", side=112, offset=-2),
         ),
-        turns=1,
-        enlarged=False,
         shared=("patch",),
         allowance=0.152,
         clear_below=-3.7,

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval, parametrize
 
+from pixelwall.detectors.adapter import Adapter, AdapterConfig
 from pixelwall.detectors.from_sae import count_scorer, row_scorer
 from pixelwall.detectors.part import Part
 from pixelwall.detectors.rows import LayerRows, RowScorer
 from pixelwall.detectors.screen import Screen, ScreenConfig
 from pixelwall.detectors.window_net import token_grid
-from pixelwall.fitting.shipped.adapting import AdaptedBackbone
 from pixelwall.fitting.shipped.descent import descend, in_fast_dtype, window_losses
 from pixelwall.fitting.shipped.examples import KINDS, Batch, Examples
 from pixelwall.fitting.shipped.recipe import Recipe
@@ -31,9 +31,12 @@ log = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, recipe: Recipe, examples: Examples, device: torch.device, workers: int) -> None:
-        self.recipe, self.examples, self.device, self.workers = recipe, examples, device, workers
-        self.backbone = _backbone(recipe, recipe.layers).place(device, fast_dtype(device))
+    def __init__(
+        self, recipe: Recipe, examples: Examples, backbone: Backbone, device: torch.device, workers: int
+    ) -> None:
+        self.recipe, self.examples, self.backbone = recipe, examples, backbone
+        self.device, self.workers = device, workers
+        self.adapted = _AdaptedBackbone(backbone, device)
 
     def run(self, checkpoint: Path) -> dict[str, list[Part]]:
         """The parts of each candidate detector, going on from the checkpoint if there is one."""
@@ -41,27 +44,20 @@ class Training:
         torch.manual_seed(recipe.seed)
         saes, features = self._select_features()
         refined = self._rescaled(row_scorer(saes, features, response="ramp", normalise=True, kinds=KINDS))
-        widths = dict.fromkeys(recipe.deep_layers, self.backbone.width)
         rows = {
-            "deep": RowScorer(refined.config.model_copy(update={"widths": widths})),
-            "adapted": copy.deepcopy(refined),
             "sae-start": refined,
             "random-start": RowScorer(refined.config),
+            "adapted": copy.deepcopy(refined),
         }
-        adapted = AdaptedBackbone(
-            _backbone(recipe, recipe.layers + recipe.deep_layers),
-            recipe.adapter_rank,
-            next(self._batches(range(1))).pixels,
-        )
+        shapes = {name: weight.flatten(1).shape for name, weight in self.backbone.adaptable().items()}
+        adapter = Adapter(AdapterConfig.model_validate({"shapes": shapes, "rank": recipe.adapter_rank}))
         screen = _trainable(Screen(ScreenConfig(kinds=KINDS)))
-        self._descend(rows, adapted, screen, checkpoint)
+        self._descend(nn.ModuleDict(rows), adapter, screen, checkpoint)
+        screen = _folded(screen)
         best = {layer: indices[: recipe.counted] for layer, indices in features.items()}
-        return {
-            "shipped": [rows["adapted"], _folded(screen), adapted.finished(), rows["deep"]],
-            "sae-start": [rows["sae-start"]],
-            "random-start": [rows["random-start"]],
-            "count": [count_scorer(saes, best)],
-        }
+        candidates: dict[str, list[Part]] = {name: [scorer, screen] for name, scorer in rows.items()}
+        candidates["adapted"].append(adapter)
+        return candidates | {"count": [count_scorer(saes, best)]}
 
     def _batches(self, indices: range) -> Iterator[Batch]:
         return self.examples.batches(indices, self.workers, self.device)
@@ -76,14 +72,14 @@ class Training:
         recipe, pairs = self.recipe, self.examples.pairs
         width = self.backbone.width
         trainers = {layer: SaeTrainer(width, recipe.sae, self.device) for layer in recipe.layers}
-        for batch in self._batches(range(-recipe.sae.steps, 0)):
-            for layer, tokens in self._standardised(batch.pixels[pairs:]).items():
+        for pixels, _ in self._batches(range(-recipe.sae.steps, 0)):
+            for layer, tokens in self._standardised(pixels[pairs:]).items():
                 tokens = tokens.flatten(0, 1)
                 trainers[layer].step(tokens[torch.randperm(len(tokens), device=self.device)[:8192]])
         log.info("SAEs: %s", {layer: trainer.stats() for layer, trainer in trainers.items()})
         selectors = {layer: FeatureSelector(trainer.result()) for layer, trainer in trainers.items()}
-        for batch in self._batches(range(math.ceil(recipe.sae.steps / 10))):
-            for layer, tokens in self._standardised(batch.pixels[: 2 * pairs]).items():
+        for pixels, _ in self._batches(range(math.ceil(recipe.sae.steps / 10))):
+            for layer, tokens in self._standardised(pixels[: 2 * pairs]).items():
                 selectors[layer].add(tokens[:pairs], attacked=True)
                 selectors[layer].add(tokens[pairs:], attacked=False)
         saes = {layer: selector.sae for layer, selector in selectors.items()}
@@ -101,27 +97,21 @@ class Training:
             layer.weights.weight.div_(scorer.config.rows)
         return scorer
 
-    def _descend(
-        self, rows: dict[str, RowScorer], adapted: AdaptedBackbone, screen: Screen, checkpoint: Path
-    ) -> None:
+    def _descend(self, rows: nn.ModuleDict, adapter: Adapter, screen: Screen, checkpoint: Path) -> None:
         def losses(batch: Batch) -> dict[str, Tensor]:
-            pixels = batch.pixels
-            # The scorers that are only there for comparison make do with the fresh half.
-            changed, frozen = adapted(pixels), self.backbone(pixels[: len(pixels) // 2])
+            frozen, adapted = self.backbone(batch.pixels), self.adapted(adapter, batch.pixels)
             with in_fast_dtype(self.device):
-                logits = {
-                    name: token_grid(scorer(changed if name in ("deep", "adapted") else frozen))
-                    for name, scorer in rows.items()
-                }
-                logits["screen"] = screen(255 * pixels)
-            return {name: window_losses(each, batch.cover[: len(each)]) for name, each in logits.items()}
+                logits = {"screen": screen(255 * batch.pixels)}
+                for name, scorer in rows.items():
+                    logits[name] = token_grid(scorer(adapted if name == "adapted" else frozen))
+            return {name: window_losses(values, batch.cover).mean() for name, values in logits.items()}
 
         recipe = self.recipe
         rates = dict.fromkeys(
             (screen.to(memory_format=torch.channels_last), *rows.values()), recipe.learning_rate
         )
         descend(
-            rates | {adapted.adapter: recipe.adapter_rate},
+            rates | {adapter: recipe.adapter_rate},
             losses,
             self._batches,
             recipe.steps,
@@ -130,9 +120,27 @@ class Training:
         )
 
 
-def _backbone(recipe: Recipe, layers: Sequence[str]) -> Backbone:
-    model, windows = recipe.backbone, recipe.windows
-    return Backbone(model.id, model.revision, layers, windows.mean, windows.std)
+class _AdaptedBackbone:
+    """Runs a backbone with an adapter's changes, so that gradients reach the adapter."""
+
+    def __init__(self, backbone: Backbone, device: torch.device) -> None:
+        paths = {weight: path for path, weight in backbone.named_parameters()}
+        self._paths = {name: paths[weight] for name, weight in backbone.adaptable().items()}
+        # An adapter's changes are added in float32, here as at load.
+        self._originals = {
+            name: weight.to(device, copy=True) for name, weight in backbone.adaptable().items()
+        }
+        self._dtype = fast_dtype(device)
+        self._backbone = backbone.place(device, self._dtype)
+        if device.type == "cpu":  # There, fused attention's backward pass is the slower one.
+            backbone.model.set_attn_implementation("eager")
+
+    def __call__(self, adapter: Adapter, pixels: Tensor) -> dict[str, Tensor]:
+        weights = {
+            self._paths[name]: (self._originals[name] + change.view_as(self._originals[name])).to(self._dtype)
+            for name, change in adapter().items()
+        }
+        return torch.func.functional_call(self._backbone, weights, pixels)
 
 
 class _FavourDetail(nn.Module):
