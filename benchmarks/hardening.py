@@ -1,6 +1,8 @@
-"""Whether a private refit or adversarial training stops an attacker who samples secrets. It needs a GPU.
+"""Whether a private refit or adversarial training stops an attacker who samples secrets.
 
     python -m benchmarks.hardening DATA --out hardening.json
+
+The defaults take half an hour on one core. On a GPU, raise every size.
 
 Both train a copy of the screen, on `train` photos, to find hijacks that slip past the detector. It is then
 one more check on a keyed view, on top of the detector and a keyed warp of all traffic. An attacker who knows
@@ -9,7 +11,6 @@ of it has the adversarially trained weights, or four refits of their own.
 
 import copy
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,19 +20,18 @@ from torch.nn import functional
 
 from benchmarks.attack_common import Results, clean_paths, load, parser
 from benchmarks.evasion import TRIAL_FPR, VICTIM, Ideas, Score, evade
+from pixelwall import Firewall
 from pixelwall.attacks.goals import MatchFeatures
-from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.screen import Screen
 from pixelwall.firewall.keyed import keyed_view
-from pixelwall.firewall.windows import WindowViews
 from pixelwall.fitting.shipped.descent import in_fast_dtype
 from pixelwall.models.runtime import fast_dtype
 from pixelwall.models.surrogates import load_surrogate
 from pixelwall.stats.rates import Rate
 
-SAMPLED_REFITS = 4
+SAMPLED_REFITS, CALIBRATED_ON = 4, 200
 RATE, NOISE = 3e-4, 8 / 255
-REPLIES = 4
+REPLIES = 3
 """Steps that a stored attack takes against the latest weights, each time that it is trained on."""
 
 
@@ -62,29 +62,36 @@ class Guard:
 
 
 def main() -> None:
-    options = parser(__doc__, images=100)
-    options.add_argument("--detector", type=Path)
-    options.add_argument("--steps", type=int, default=200, help="of each measured attack")
-    options.add_argument("--rounds", type=int, default=400, help="of each guard's training")
-    options.add_argument("--photos", type=int, default=400, help="to train on; half as many more calibrate")
+    options = parser(__doc__, images=20)
+    options.add_argument("--steps", type=int, default=60, help="of each measured attack")
+    options.add_argument("--rounds", type=int, default=300, help="of each guard's training")
+    options.add_argument("--photos", type=int, default=96, help="to train on")
+    options.add_argument("--batch", type=int, default=8)
     args = options.parse_args()
     torch.manual_seed(0)
     results, device, rng = Results(args), args.device, np.random.default_rng(0)
-    ideas = Ideas(WindowViews.for_detector(Detector.load(args.detector), device, fast_dtype(device)))
+    ideas = Ideas(Firewall.load(device=device, dtype=fast_dtype(device)).engine)
     public, victim = [ideas.plain, ideas.view], load_surrogate(VICTIM, device=device, size=224)
 
     paths = clean_paths(args.data, "nips17", "train") + clean_paths(args.data, "coco", "train")
-    photos = load([paths[index] for index in rng.permutation(len(paths))[: args.photos * 3 // 2]], device)
+    photos = load(
+        [paths[index] for index in rng.permutation(len(paths))[: args.photos + CALIBRATED_ON]], device
+    )
     photos, spare = photos[: args.photos], photos[args.photos :]
     practice = MatchFeatures([victim], photos, photos.roll(1, 0))
-    stored = evade(practice, public, args.steps // 3)
+
+    def attack(goal: MatchFeatures, scores: Sequence[Score], steps: int, eps: int = 16) -> Tensor:
+        batches = torch.arange(len(goal.clean), device=device).split(args.batch)
+        return torch.cat([evade(goal.take(rows), scores, steps, eps=eps / 255) for rows in batches])
+
+    stored = attack(practice, public, args.steps // 2)
 
     def trained(seed: int, *, adversarially: bool) -> Guard:
         guard, attacks = Guard(ideas.net.screen, seed), stored.clone()
         # A refit's secret also picks the half of the photos that it learns from.
         own = guard.rng.permutation(len(photos))[: None if adversarially else len(photos) // 2]
         for step in range(args.rounds):
-            rows = torch.tensor(guard.rng.permutation(own)[:64], device=device)
+            rows = torch.tensor(guard.rng.permutation(own)[: args.batch], device=device)
             if adversarially:
                 scores = [public[step % len(public)], guard]
                 attacks[rows] = evade(practice.take(rows), scores, REPLIES, start=attacks[rows], seed=step)
@@ -108,18 +115,18 @@ def main() -> None:
         rates = {"unseen": hijacks & passes, "hijacks": hijacks, "clean_flagged": ~quiet}
         results.add(design=name, eps=eps, **{key: str(Rate.of(hits.tolist())) for key, hits in rates.items()})
 
-    unaware = {eps: evade(goal, public, args.steps, eps=eps / 255) for eps in (4, 8, 16)}
+    unaware = {eps: attack(goal, public, args.steps, eps) for eps in (4, 8, 16)}
     for eps, images in unaware.items():
         report("no guard", images, public, eps)
 
     private, *sampled = (trained(seed, adversarially=False) for seed in range(1 + SAMPLED_REFITS))
     report("private refit, attacker unaware", unaware[16], [*public, private], 16)
-    report("private refit", evade(goal, public + sampled, args.steps), [*public, private], 16)
+    report("private refit", attack(goal, public + sampled, args.steps), [*public, private], 16)
 
     checks = [*public, trained(0, adversarially=True)]
     report("adversarial training, attacker unaware", unaware[16], checks, 16)
     for eps in (16, 8):
-        report("adversarial training", evade(goal, checks, args.steps, eps=eps / 255), checks, eps)
+        report("adversarial training", attack(goal, checks, args.steps, eps), checks, eps)
 
 
 if __name__ == "__main__":
