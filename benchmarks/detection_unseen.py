@@ -2,7 +2,7 @@
 
     python -m benchmarks.detection_unseen DATA --out results.json
 
-The attacker does not know about the detector. It takes a quarter of an hour on one core. The attacked
+The attacker does not know about the detector. It takes twenty minutes on one core. The attacked
 images are kept beside the results, so that a second run only scans them.
 """
 
@@ -35,7 +35,7 @@ ON_CLASSIFIER = (
 
 
 def main() -> None:
-    args = parser(__doc__, images=40).parse_args()
+    args = parser(__doc__, images=100).parse_args()
     results, firewall = Results(args), Firewall.load(device=args.device)
 
     batch = 5 if args.device.type == "cpu" else 50

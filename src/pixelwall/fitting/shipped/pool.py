@@ -19,7 +19,7 @@ T = TypeVar("T")
 _KIND_WEIGHTS = {
     "nips17": 12, "coco": 10, "photo": 8, "large": 3, "large photo": 7, "lossless": 2, "texture": 12,
     "aerial": 4, "medical": 4, "filtered photo": 4, "painting": 3, "screenshot": 3, "procedural art": 6,
-    "rendered page": 5,
+    "rendered page": 5, "generated art": 5,
 }  # fmt: skip
 """Out of about 100; other kinds weigh 1.5."""
 
