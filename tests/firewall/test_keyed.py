@@ -37,11 +37,15 @@ def test_a_secret_catches_what_was_made_to_pass_without_one(firewall, evading):
     assert len({verdict.score for verdict in flagged}) > 1
 
 
-def test_a_score_driven_far_down_gives_itself_away(firewall, evading):
-    look, picture = KeyedLook(firewall.engine, SECRETS[0], 2), load_image(evading)
-    high, ordinary, driven = (look.measure(picture, public).score for public in (0, -3, -8))
+def test_a_score_driven_far_down_gives_itself_away_but_a_small_gap_counts_for_nothing(
+    firewall, evading, clean_examples
+):
+    look, gap = KeyedLook(firewall.engine, SECRETS[0], 2), firewall.engine.settings.keyed_gap
+    high, ordinary, driven = (look.measure(load_image(evading), public).score for public in (0, -3, -8))
     assert high == ordinary
-    assert driven == pytest.approx(ordinary + 2 + 8 - firewall.engine.settings.keyed_gap, abs=1)
+    assert driven == pytest.approx(ordinary + 2 + 8 - gap, abs=1)
+    clean = load_image(clean_examples[3])
+    assert look.measure(clean, -6).score == pytest.approx(look.measure(clean, 0).score, abs=0.5)
 
 
 def test_the_proxy_is_keyed_by_default(firewall, evading, tmp_path):

@@ -74,4 +74,7 @@ class KeyedLook:
         offset = self._offset if gap is None else min(self._offset, public + gap)
         found = self._engine.measure_pixels(keyed_view(pixels, [rng] * len(views)), offset)
         worst = int(np.argmax([each.score for each in found]))  # A NaN comes first.
-        return Measurement(score=found[worst].score, kind=found[worst].kind, region=views[worst][1])
+        score = found[worst].score
+        if score <= 0:  # Small gaps are ordinary, and must not hold a low calibrated threshold up.
+            score += offset - self._offset
+        return Measurement(score=score, kind=found[worst].kind, region=views[worst][1])
