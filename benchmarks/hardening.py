@@ -2,7 +2,7 @@
 
     python -m benchmarks.hardening DATA --out hardening.json
 
-The defaults take half an hour on one core. On a GPU, raise every size.
+The defaults take an hour on one core. On a GPU, raise every size.
 
 Both train a copy of the screen, on `train` photos, to find hijacks that slip past the detector. It is then
 one more check on a keyed view, on top of the detector and a keyed warp of all traffic. An attacker who knows
