@@ -15,7 +15,8 @@ from PIL import Image
 from benchmarks.scenes import rows_of
 from pixelwall import load_image
 from pixelwall.detectors.detector import Detector
-from pixelwall.detectors.window_net import WindowSettings, token_grid
+from pixelwall.detectors.window_net import token_grid
+from pixelwall.detectors.window_settings import WindowSettings
 from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.sweep import to_levels
 from pixelwall.fitting.distortions import greyscale, resaved

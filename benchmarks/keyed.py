@@ -63,6 +63,7 @@ class Design:
 def main() -> None:
     options = parser(__doc__, images=20)
     options.add_argument("--steps", type=int, default=40)
+    options.add_argument("--attackers", nargs="+", type=int, default=range(5), help="rows of the table")
     args = options.parse_args()
     results, device = Results(args), args.device
     public = Firewall.load(device=device)
@@ -109,7 +110,7 @@ def main() -> None:
     for name, design in designs.items():
         results.add(design=name, clean_flagged=str(Rate.of([design.passed(x[None]) is None for x in clean])))
     rows = torch.arange(len(clean), device=device)
-    for attacker, attack in attackers.items():
+    for attacker, attack in (list(attackers.items())[number] for number in args.attackers):
         images = torch.cat(
             [attack(goal.take(batch)) for batch in rows.split(4 if device.type == "cpu" else 64)]
         )

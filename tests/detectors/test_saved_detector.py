@@ -112,10 +112,13 @@ def test_the_probe_catches_a_changed_model():
         Firewall.load(detector.with_record(probe=Probe(score=-9, tolerance=0.4)))
 
 
-def test_a_folder_as_the_second_release_saved_it_takes_a_secret_and_scores_as_it_did(
-    folder, clean_examples, attacked_examples
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_folder_of_a_release_without_a_referee_takes_a_secret_and_scores_as_it_did(
+    release, tmp_path, clean_examples, attacked_examples
 ):
-    edit(folder, lambda index: index["preprocessing"].pop("keyed_gap"))
+    folder = shutil.copytree(Path(__file__).parent / "released" / "0.3.0", tmp_path / "detector")
+    if release == "0.2.0":
+        edit(folder, lambda index: index["preprocessing"].pop("keyed_gap"))
     firewall = Firewall.load(folder, dtype=torch.float32).keyed("a secret of some length")
     assert [v.score for v in firewall.scan_many(clean_examples + attacked_examples)] == pytest.approx(
         [-3.32, -3.18, -5.3, -4.44, 4.55, 5.29, 5.34, 4.91], abs=0.1

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pixelwall.detectors.detector import Detector
-from pixelwall.detectors.window_net import WindowSettings
+from pixelwall.detectors.window_settings import WindowSettings
 from pixelwall.firewall.backbone_cache import load_backbone, plain_backbone
 
 CPU = torch.device("cpu")

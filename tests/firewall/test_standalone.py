@@ -199,13 +199,15 @@ def test_the_fast_paths_agree_with_plain_float32(firewall, clean_examples, attac
     expected = [plain.scan(picture).score for picture in pictures]
     low, high = plain.engine.settings.doubt
     assert low < expected[-1] < high, "one picture must get the second look"
+    # The referee rounds too, so the doubtful picture adds up two errors.
+    alike = [pytest.approx(s, abs=n * PRECISION) for s, n in zip(expected, (1, 1, 1, 1, 2), strict=True)]
     tensor = torch.stack([to_tensor(picture) for picture in pictures])
     with ThreadPoolExecutor(3) as pool:
         threaded = list(pool.map(firewall.scan, pictures))
     for verdicts in (firewall.scan_many(map(encoded, pictures)), firewall.scan_many(tensor), threaded):
-        assert [v.score for v in verdicts] == pytest.approx(expected, abs=PRECISION)
+        assert [v.score for v in verdicts] == alike
     margins = firewall.soft_margin(tensor.requires_grad_())
-    assert (margins + threaded[0].threshold).tolist() == pytest.approx(expected, abs=PRECISION)
+    assert (margins + threaded[0].threshold).tolist() == alike
     assert torch.autograd.grad(margins.sum(), tensor)[0].flatten(1).any(1).all()
 
 

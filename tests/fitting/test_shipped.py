@@ -31,6 +31,10 @@ TINY = Recipe(
     screen_steps=2,
     screen_pairs=2,
     patch_batches=1,
+    referee_attacks=(("transfer", 1), ("faint", 2), ("smooth", 1)),
+    referee_batch=1,
+    hearings=[hearing._replace(rounds=1) for hearing in Recipe().hearings],
+    referee_pairs=8,
     made=0,
     fpr=0.5,
 )
@@ -57,6 +61,7 @@ def test_the_rebuild_runs_from_train_rows_alone_and_resumes(data, tmp_path, monk
     monkeypatch.setattr(attack_mix, "ENCODERS", (small,) * 3)
     monkeypatch.setattr(patches, "MODELS", {small: 1, "timm/resnet18.a1_in1k": 1})
     monkeypatch.setattr(attack_mix, "CLASSIFIERS", (small,) * 4)
+    monkeypatch.setattr(attack_mix, "CLIPS", (small,) * 2)
     build = Build(TINY, data, tmp_path / "work", torch.device("cpu"))
     build.workers = 0
     firewall = Firewall.load(build.calibrate())

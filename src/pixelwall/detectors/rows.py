@@ -5,7 +5,7 @@ read before top-k; with a ramp and signed weights, trained on paired images, it 
 """
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from pydantic import Field, PositiveInt
@@ -68,6 +68,11 @@ class RowScorer(Scorer):
     def forward(self, activations: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each layer's token scores [..., tokens, kinds]. Layers may differ in their number of tokens."""
         return {name: rows(activations[name]) for name, rows in zip(self.layers, self.per_layer, strict=True)}
+
+    def responses(self, activations: Mapping[str, Tensor]) -> Tensor:
+        """The outputs [..., tokens, rows] of all layers' rows. The layers must have the same tokens."""
+        layers = zip(self.layers, cast(list[LayerRows], self.per_layer), strict=True)
+        return torch.cat([rows.outputs(activations[name]) for name, rows in layers], -1)
 
     def score(self, activations: Mapping[str, Tensor]) -> Tensor:
         """The mean over tokens (Eq. 3) and layers (Eq. 5), for the highest-scoring kind."""

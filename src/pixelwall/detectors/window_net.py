@@ -1,59 +1,21 @@
 """Scoring one square window: the K-row scorer votes on each token, and the votes are pooled over regions."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self, cast
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pixelwall.core.settings import Settings
+from pixelwall.detectors.referee import Referee, exhibits
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Int8Screen, Screen
+from pixelwall.detectors.stability import instability
+from pixelwall.detectors.window_settings import Appeal, Search, WindowSettings
 
 _TURNS: tuple[Callable[[Tensor], Tensor], ...] = (lambda x: x.flip(3), lambda x: x.flip(2), lambda x: x.mT)
 """Each undoes itself."""
-
-
-class Search(Settings):
-    """A square region in which to look for one kind of attack."""
-
-    kind: str
-    side: PositiveInt
-    """In pixels of the window."""
-    offset: float = 0.0
-    """Taken off its score. Small regions are more numerous and noisier, so they need more evidence."""
-
-
-class WindowSettings(Settings):
-    """The `preprocessing` of a detector whose views are `windows`."""
-
-    side: PositiveInt = 224
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    searches: tuple[Search, ...] = Field(min_length=1)
-    bound: PositiveFloat = 10.0
-    """No token's vote passes this, so a few extreme tokens can neither raise nor hide an alarm."""
-    max_windows: PositiveInt = 12
-    doubt: tuple[float, float] = (-2.0, 3.5)
-    """A window scoring in this range gets a second look: turned, shifted and enlarged, then averaged."""
-    shared: tuple[str, ...] = ()
-    """For these kinds the second look is the screen's: its votes are averaged with the backbone's."""
-    allowance: NonNegativeFloat = 0.0
-    """The threshold rises by this for each doubling of the pixels past one window."""
-    clear_below: float | None = None
-    """On a CPU, a window that the screen scores under this need not be shown to the backbone."""
-    keyed_offset: float | None = None
-    """Taken off the score of a look that is keyed to a secret. None if the detector takes no such look."""
-    keyed_gap: PositiveFloat | None = None
-    """The keyed look also counts by how far it passes the first score, less this."""
-
-    @property
-    def sides(self) -> tuple[int, int]:
-        """Of a window, and of the enlarged one in a second look."""
-        return self.side, self.side + self.side // 4
 
 
 class Pooled(NamedTuple):
@@ -63,6 +25,13 @@ class Pooled(NamedTuple):
     """[windows, searches]: that region's index among the search's positions, row by row."""
 
 
+class Opinions(NamedTuple):
+    """What hears the appeals that the settings name."""
+
+    referee: Referee | None = None
+    encoder: Callable[[Tensor], Tensor] | None = None
+
+
 class WindowNet(nn.Module):
     def __init__(
         self,
@@ -70,17 +39,18 @@ class WindowNet(nn.Module):
         rows: RowScorer,
         screen: Screen | Int8Screen,
         settings: WindowSettings,
+        opinions: Opinions,
     ) -> None:
         super().__init__()
         self.backbone, self.rows, self.screen, self.settings = backbone, rows, screen, settings
-        self.kinds = rows.config.kinds
+        self.kinds, self.opinions = rows.config.kinds, opinions
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Votes [windows, kinds, grid, grid] on float32 pixels [windows, 3, side, side] in [0, 1]."""
         return self._bounded(token_grid(self.rows(self.backbone(pixels))))
 
     def reconsidered(self, pixels: Tensor, votes: Tensor, offset: float = 0) -> Tensor:
-        """`votes`, with those of doubtful windows replaced by the mean of several looks.
+        """`votes`, with those of doubtful windows replaced by the mean of several looks, then appealed.
 
         Doubt is judged on scores less `offset`, as the verdict will be.
         """
@@ -89,7 +59,52 @@ class WindowNet(nn.Module):
         own, suspect = scores.masked_fill(shared, -math.inf).amax(1), (scores[:, shared] > low).any(1)
         looked = self._looked_again(pixels, votes, (own > low) & (own < high))
         kinds = votes.new_tensor([kind in self.settings.shared for kind in self.kinds]).bool().view(-1, 1, 1)
-        return torch.where(kinds, self._with_screen(pixels, votes, suspect), looked)
+        votes = torch.where(kinds, self._with_screen(pixels, votes, suspect), looked)
+        votes = self._appealed(self.settings.refereed, self._referee, pixels, votes)
+        return self._appealed(self.settings.disturbed, self._instability, pixels, votes)
+
+    def without_appeals(self) -> Self:
+        settings = self.settings.model_copy(update={"refereed": (), "disturbed": ()})
+        return type(self)(self.backbone, self.rows, self.screen, settings, Opinions())
+
+    def exhibits(self, pixels: Tensor, votes: Tensor, kinds: Sequence[str]) -> Tensor:
+        """What a referee of these kinds is shown."""
+        chosen = votes[:, [self.kinds.index(kind) for kind in kinds]].to(pixels.device)
+        return exhibits(pixels, chosen, self.rows.responses(self.backbone(pixels)))
+
+    def kind_scores(self, votes: Tensor, kinds: Sequence[str]) -> Tensor:
+        """[windows, kinds]: the best score among each kind's searches."""
+        scores, searches = self.pool(votes).scores, self.settings.searches
+        return torch.stack([scores[:, [s.kind == kind for s in searches]].amax(1) for kind in kinds], 1)
+
+    def _appealed(
+        self,
+        appeals: Sequence[Appeal],
+        opinion: Callable[[Tensor, Tensor], Tensor],
+        pixels: Tensor,
+        votes: Tensor,
+    ) -> Tensor:
+        if not appeals:
+            return votes
+        low, high, weights, offsets = votes.new_tensor([(*a.between, a.weight, a.offset) for a in appeals]).T
+        scores = self.kind_scores(votes, [appeal.kind for appeal in appeals])
+        wanted = (scores > low) & (scores < high)
+        rows = wanted.any(1).nonzero()[:, 0]
+        if not len(rows):
+            return votes
+        heard = torch.cat([opinion(pixels[some], votes[some]) for some in rows.split(_batch(pixels))])
+        changes = votes.new_zeros(len(rows), len(self.kinds))
+        changes[:, [self.kinds.index(appeal.kind) for appeal in appeals]] = wanted[rows] * (
+            weights * heard.to(votes.device) - offsets
+        )
+        return votes.index_copy(0, rows, votes[rows] + changes[..., None, None])
+
+    def _referee(self, pixels: Tensor, votes: Tensor) -> Tensor:
+        referee = cast(Referee, self.opinions.referee)
+        return referee(self.exhibits(pixels, votes, referee.config.kinds))
+
+    def _instability(self, pixels: Tensor, _: Tensor) -> Tensor:
+        return instability(cast(Callable[[Tensor], Tensor], self.opinions.encoder), pixels)[:, None]
 
     def _with_screen(self, pixels: Tensor, votes: Tensor, wanted: Tensor) -> Tensor:
         rows = wanted.nonzero()[:, 0]
@@ -104,8 +119,7 @@ class WindowNet(nn.Module):
         doubtful = wanted.nonzero()[:, 0]
         if not len(doubtful):
             return votes
-        batch = 1 if pixels.device.type == "cpu" else 32
-        means = [self._mean_of_looks(pixels[rows], votes[rows]) for rows in doubtful.split(batch)]
+        means = [self._mean_of_looks(pixels[rows], votes[rows]) for rows in doubtful.split(_batch(pixels))]
         return votes.index_copy(0, doubtful.to(votes.device), torch.cat(means))
 
     def _mean_of_looks(self, pixels: Tensor, first: Tensor) -> Tensor:
@@ -142,6 +156,11 @@ class WindowNet(nn.Module):
 
     def _bounded(self, logits: Tensor) -> Tensor:
         return self.settings.bound * torch.tanh(logits.float() / self.settings.bound)
+
+
+def _batch(pixels: Tensor) -> int:
+    """How many windows to reconsider at once. Each takes several views."""
+    return 1 if pixels.device.type == "cpu" else 32
 
 
 def span(search: Search, cell: float) -> int:

@@ -45,7 +45,8 @@ def keyed_view(pixels: Tensor, draws: Sequence[Generator]) -> Tensor:
 
 class KeyedLook:
     def __init__(self, engine: WindowViews, secret: str, offset: float) -> None:
-        self._engine, self._offset = engine.thorough(), offset
+        # The referee never learned from turned and recoloured views, and would acquit attacks in them.
+        self._engine, self._offset = engine.thorough().without_appeals(), offset
         self._key = secret.encode(errors="surrogateescape")
 
     @property

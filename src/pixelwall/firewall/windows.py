@@ -16,10 +16,12 @@ from pixelwall.core.errors import DetectorError
 from pixelwall.core.settings import describe_invalid
 from pixelwall.core.verdict import Box
 from pixelwall.detectors.detector import Detector
+from pixelwall.detectors.referee import Referee
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Int8Screen, Screen
-from pixelwall.detectors.window_net import WindowNet, WindowSettings, span
-from pixelwall.firewall.backbone_cache import Tokens, load_backbone
+from pixelwall.detectors.window_net import Opinions, WindowNet, span
+from pixelwall.detectors.window_settings import WindowSettings
+from pixelwall.firewall.backbone_cache import Tokens, load_backbone, load_encoder
 from pixelwall.firewall.probe import probe_picture
 from pixelwall.firewall.sweep import blurred, outliers, peaks, sweep, to_levels
 from pixelwall.images.views import View, cut, pyramid, whole_view, window_at
@@ -74,17 +76,24 @@ class WindowViews:
                 f"the detector's preprocessing is corrupt: {describe_invalid(error)}"
             ) from error
         # Copies, so that the detector keeps its full precision when saved again.
-        parts = {type(part): copy.deepcopy(part).to(device, dtype) for part in detector.parts}
-        rows, screen = parts.get(RowScorer), parts.get(Screen)
+        parts = {type(part): copy.deepcopy(part) for part in detector.parts}
+        rows, screen, referee = parts.get(RowScorer), parts.get(Screen), parts.get(Referee)
         if not isinstance(rows, RowScorer) or not isinstance(screen, Screen):
             raise DetectorError("a window detector needs a `rows` part and a `screen` part")
-        if rows.config.kinds != screen.config.kinds or {s.kind for s in settings.searches} - {
-            *rows.config.kinds
-        }:
+        referee = referee.to(device, torch.float32) if isinstance(referee, Referee) else None
+        searched = {search.kind for search in settings.searches}
+        if (
+            rows.config.kinds != screen.config.kinds
+            or searched - {*rows.config.kinds}
+            or {appeal.kind for appeal in settings.refereed + settings.disturbed} - searched
+            or tuple(appeal.kind for appeal in settings.refereed) != (referee.config.kinds if referee else ())
+        ):
             raise DetectorError("the detector's parts and searches name different kinds of attack")
-        screen.to(memory_format=torch.channels_last)
+        screen.to(device, dtype).to(memory_format=torch.channels_last)
         exact, int8 = load_backbone(detector, settings, device, dtype)
-        return cls(WindowNet(exact, rows, screen, settings), device, int8)
+        encoder = load_encoder(detector, settings, device, dtype) if settings.disturbed else None
+        net = WindowNet(exact, rows.to(device, dtype), screen, settings, Opinions(referee, encoder))
+        return cls(net, device, int8)
 
     @torch.inference_mode()
     def quickened(self, threshold: float) -> Self:
@@ -95,7 +104,7 @@ class WindowViews:
         pixels = to_levels([whole_view(probe_picture(), self.settings.side)], self.device) / 255
         votes = net(pixels)
         if self._int8 and isinstance(net.screen, Screen):
-            rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings)
+            rounded = WindowNet(self._int8(), net.rows, Int8Screen(net.screen), net.settings, net.opinions)
             gaps = (
                 rounded(pixels) - votes,
                 rounded.screen_votes(255 * pixels) - net.screen_votes(255 * pixels),
@@ -111,6 +120,11 @@ class WindowViews:
         """This engine with the backbone reading every window."""
         engine = copy.copy(self)
         engine._clearing = None
+        return engine
+
+    def without_appeals(self) -> Self:
+        engine = copy.copy(self)
+        engine.net = self.net.without_appeals()
         return engine
 
     def allowance(self, pixels: int) -> float:

@@ -50,12 +50,12 @@ def draw_history(rng: Generator, harshness: float) -> History:
     """
     quality = int(rng.uniform(97 - 62 * harshness, 98))
     subsampling = int(rng.choice([0, 2, 2, 2]))
-    shift = tuple(rng.integers(0, 16, 2))
+    shift = tuple(rng.integers(0, 16, 2) * rng.integers(2))
     radius = rng.uniform(0.3, 0.3 + 0.6 * harshness)
     seed, deviation = rng.integers(2**32), rng.uniform(0, 8 * harshness)
 
     def jpeg(picture: Image.Image) -> Image.Image:
-        # Windows are cut after decoding, so the block grid may lie anywhere in them.
+        # Windows are cut after decoding, so the block grid may lie anywhere in all but the first.
         moved = Image.fromarray(
             np.pad(np.asarray(picture), ((shift[0], 0), (shift[1], 0), (0, 0)), mode="symmetric")
         )

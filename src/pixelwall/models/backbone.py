@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from pixelwall.core.errors import ModelError
 
 _BLOCK = re.compile(r"vision\.(\d+)")
+FINAL = "final"
+"""The layer that is the whole model's output, with its class token."""
 
 
 class Backbone(nn.Module):
     """Maps float32 pixels [batch, 3, side, side] in [0, 1] to patch tokens [batch, tokens, width].
 
-    Layers are named `vision.N`, the output of block N.
+    Layers are named `vision.N`, the output of block N, or `FINAL`.
     """
 
     mean: Tensor
@@ -31,8 +33,9 @@ class Backbone(nn.Module):
         std: Sequence[float],
     ) -> None:
         super().__init__()
-        self.blocks = {layer: _block_index(layer) for layer in layers}
-        self.model: Any = _load(name, revision, depth=max(self.blocks.values()) + 1)
+        self.blocks = {layer: None if layer == FINAL else _block_index(layer) for layer in layers}
+        depth = None if FINAL in layers else max(map(_block_index, layers)) + 1
+        self.model: Any = _load(name, revision, depth)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.width: int = self.model.config.hidden_size
@@ -67,7 +70,10 @@ class Backbone(nn.Module):
         for block in self.model.encoder.layer:
             hidden = block(hidden)
             outputs.append(hidden[:, 1:])
-        return {layer: outputs[index] for layer, index in self.blocks.items()}
+        return {
+            layer: self.model.layernorm(hidden) if index is None else outputs[index]
+            for layer, index in self.blocks.items()
+        }
 
 
 def _block_index(layer: str) -> int:
@@ -76,7 +82,7 @@ def _block_index(layer: str) -> int:
     return int(match[1])
 
 
-def _load(name: str, revision: str | None, depth: int) -> Any:
+def _load(name: str, revision: str | None, depth: int | None) -> Any:
     from transformers import Dinov2Model
 
     try:
@@ -84,9 +90,9 @@ def _load(name: str, revision: str | None, depth: int) -> Any:
             model, report = Dinov2Model.from_pretrained(
                 name,
                 revision=revision,
-                num_hidden_layers=depth,
                 dtype=torch.float32,
                 output_loading_info=True,
+                **({"num_hidden_layers": depth} if depth else {}),
             )
     except OSError as error:
         raise ModelError(
@@ -94,7 +100,7 @@ def _load(name: str, revision: str | None, depth: int) -> Any:
             "from another machine and set HF_HOME to that folder"
         ) from error
     if report["missing_keys"]:
-        raise ModelError(f"{name} is not a DINOv2 model with {depth} or more blocks")
+        raise ModelError(f"{name} is not a DINOv2 model with {depth or 1} or more blocks")
     return model
 
 

@@ -17,6 +17,7 @@ class Stage(StrEnum):
     attack = "attack"
     train = "train"
     polish = "polish"
+    referee = "referee"
     calibrate = "calibrate"
 
 
@@ -31,7 +32,7 @@ def rebuild(
     recipe: Annotated[str, typer.Option(help="JSON that replaces fields of the recipe.")] = "{}",
     device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
 ) -> None:
-    """Gather clean pictures, attack them, train, polish and calibrate. The result is WORK/detector."""
+    """Gather clean pictures, attack them, train, polish, referee and calibrate into WORK/detector."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("pixelwall").setLevel(logging.INFO)
     build = Build(Recipe.model_validate_json(recipe), data, work, pick_device(device))

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional
 
 from pixelwall.attacks.base import Attack
 from pixelwall.attacks.crops import random_boxes, resized_crops
-from pixelwall.attacks.features import FeatureMatching
+from pixelwall.attacks.features import FeatureMatching, MAttack
 from pixelwall.attacks.goals import Goal, MatchFeatures, Misclassify
 from pixelwall.attacks.harness import run_attack
 from pixelwall.attacks.loop import Update
@@ -38,6 +39,7 @@ CLASSIFIERS = (
     "timm/resnet18.a1_in1k",
     "timm/resnet50.a1_in1k",
 )
+CLIPS = ("timm/vit_base_patch32_clip_224.openai", "timm/vit_base_patch16_clip_224.openai")
 FAMILIES = (
     "crops",
     "features",
@@ -51,6 +53,8 @@ FAMILIES = (
 )
 """Batches cycle through these; every `NOISE_EVERY`-th is an unbounded attack instead."""
 NOISE_EVERY = 50
+REFEREE_FAMILIES = {"transfer": (16,), "faint": (2, 3, 4, 4, 4, 6), "smooth": (4, 6, 8, 12, 16, 16)}
+"""Attacks that only the referee learns from, with the eps of each."""
 _CLASSES = 1000
 _UPDATES: tuple[Update, ...] = ("sign", "momentum", "raw-momentum", "adam")
 
@@ -83,6 +87,11 @@ class AttackMix:
                 steps=self._steps(rng, 40, 100), step_size=(rng.integers(1, 9, count) / 255).tolist()
             )
             return {"noise": run_attack(attack, goal, start, eps=1.0, seed=generator).levels.cpu()}
+        if family in REFEREE_FAMILIES:
+            clean = self._crops(rng, count, 224, photo=family == "transfer" or rng.random() < 0.8)
+            eps = rng.choice(REFEREE_FAMILIES[family], count)
+            plans = {"transfer": self._transfer, "faint": self._faint, "smooth": self._smooth}
+            return _shard(*plans[family](rng, generator, clean, eps), clean, eps, generator)
         # Attacks made at another size than the model's leave a coarser or finer grain.
         side = pick(rng, (224, 299, 448, 512), (15, 2, 2, 1))
         count = count if side < 448 else max(1, count // 2)
@@ -94,11 +103,47 @@ class AttackMix:
             if family == "classifier"
             else partial(self._on_features, crops=family == "crops")
         )
-        outcome = run_attack(
-            *plan(rng, generator, clean, eps), clean, eps=(eps / 255).tolist(), seed=generator
+        return _shard(*plan(rng, generator, clean, eps), clean, eps, generator)
+
+    def _transfer(
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
+    ) -> tuple[Attack, Goal]:
+        """M-Attack on CLIP, as it is used against closed models."""
+        attack = MAttack(
+            steps=self._steps(rng, 45, 90),
+            take_turns=True,
+            target_crops=3,
+            step_size=rng.uniform(1.5, 3) / 255,
+            update=pick(rng, _UPDATES[:2], (2, 1)),
+            decay=0.5,
         )
-        levels = (clean * 255).round().byte()
-        return {"clean": levels.cpu(), "attacked": outcome.levels.cpu(), "eps": torch.tensor(eps).byte()}
+        targets = self._crops(rng, len(clean), 224, photo=True)
+        return attack, MatchFeatures(self._clips[: pick(rng, (1, 2))], clean, targets)
+
+    def _faint(
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
+    ) -> tuple[Attack, Goal]:
+        """A few steps on one model, which is all that a white-box attack needs."""
+        steps = pick(rng, (1, self._steps(rng, 4, 16)), (1, 4))
+        schedule = self._schedule(rng, steps, eps)
+        if rng.random() < 0.3:
+            (encoder,) = self._some(rng, [*self._clips, self.encoders[1]], (1, 1, 1), 1)
+            targets = self._crops(rng, len(clean), 224, photo=True)
+            return FeatureMatching(**schedule), MatchFeatures([encoder], clean, targets)
+        model = _ensemble(self._some(rng, self.classifiers, (5, 2, 1, 1), 1))
+        with torch.no_grad():
+            return PGD(**schedule), Misclassify(model, model(clean).argmax(1))
+
+    def _smooth(
+        self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray
+    ) -> tuple[Attack, Goal]:
+        """Coarser than a ViT's attacks: made on a convolutional net, or with a blurred gradient."""
+        passes = pick(rng, (0, 1, 3, 6, 12), (3, 1, 1, 1, 1))
+        model = _ensemble(self._some(rng, self.classifiers, (passes, 0, 6, 3), 1))
+        schedule = self._schedule(rng, pick(rng, (1, self._steps(rng, 3, 10)), (1, 4)), eps)
+        with torch.no_grad():
+            labels = model(clean).argmax(1)
+        return PGD(**schedule), Misclassify(_through(partial(_blurred_gradient, passes), model), labels)
 
     def _on_features(
         self, rng: Generator, generator: torch.Generator, clean: Tensor, eps: np.ndarray, *, crops: bool
@@ -136,6 +181,10 @@ class AttackMix:
         return patches.make_patches(models, photos, self._steps(rng, 150, 450), rng, generator)
 
     @cached_property
+    def _clips(self) -> list[Surrogate]:
+        return [load_surrogate(name, device=self.device) for name in CLIPS]
+
+    @cached_property
     def _patch_models(self) -> list[Surrogate]:
         return [load_surrogate(name, device=self.device, size=patches.SCENE) for name in patches.MODELS]
 
@@ -170,12 +219,26 @@ class AttackMix:
         return [models[index] for index in chosen]
 
 
+def _shard(attack: Attack, goal: Goal, clean: Tensor, eps: np.ndarray, generator: torch.Generator) -> Shard:
+    outcome = run_attack(attack, goal, clean, eps=(eps / 255).tolist(), seed=generator)
+    levels = (clean * 255).round().byte()
+    return {"clean": levels.cpu(), "attacked": outcome.levels.cpu(), "eps": torch.tensor(eps).byte()}
+
+
 def _through(first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
     return lambda pixels: then(first(pixels))
 
 
 def _ensemble(models: Sequence[Surrogate]) -> Callable[[Tensor], Tensor]:
     return lambda pixels: torch.stack([model.logits(pixels).log_softmax(1) for model in models]).mean(0)
+
+
+def _blurred_gradient(passes: int, pixels: Tensor) -> Tensor:
+    """The same pixels with a smoother gradient, as translation-invariant attacks use."""
+    blurred = pixels
+    for _ in range(passes):
+        blurred = functional.avg_pool2d(blurred, 3, 1, 1)
+    return pixels.detach() + (blurred - blurred.detach())
 
 
 def _noised(generator: torch.Generator, pixels: Tensor) -> Tensor:

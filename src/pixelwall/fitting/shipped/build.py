@@ -2,17 +2,20 @@
 
 import logging
 import os
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import cast
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from pixelwall.detectors.detector import Detector
 from pixelwall.detectors.record import Calibration, DetectorRecord, Probe
 from pixelwall.detectors.rows import RowScorer
 from pixelwall.detectors.screen import Screen
+from pixelwall.detectors.window_net import WindowNet
 from pixelwall.firewall.backbone_cache import plain_backbone
 from pixelwall.firewall.probe import make_probe
 from pixelwall.firewall.standalone import Firewall
@@ -22,7 +25,8 @@ from pixelwall.fitting.shipped.corpus import clean_pictures, gather, seeded
 from pixelwall.fitting.shipped.examples import Examples, Mix
 from pixelwall.fitting.shipped.polishing import polish_screen, refit_patch_votes
 from pixelwall.fitting.shipped.pool import CleanPool
-from pixelwall.fitting.shipped.recipe import Recipe
+from pixelwall.fitting.shipped.recipe import Hearing, Recipe
+from pixelwall.fitting.shipped.refereeing import DOUBTFUL, Cases, doubtful_cases, fit_referee
 from pixelwall.fitting.shipped.training import Training
 from pixelwall.models.backbone import Backbone
 from pixelwall.models.runtime import fast_dtype
@@ -47,17 +51,11 @@ class Build:
         return corpus
 
     def attack(self) -> list[Path]:
-        recipe, mix = self.recipe, None
-        shards = [self.work / "attacks" / f"{index:04}.safetensors" for index in range(recipe.attack_batches)]
-        for index, path in enumerate(shards):
-            if not path.exists():
-                mix = mix or AttackMix(self._pool, self.device, recipe.attack_effort)
-                shard = mix.make(family_of(index), seeded(recipe.seed, "attack", index), recipe.attack_batch)
-                write_atomic(
-                    path, safetensors.torch.save({name: t.contiguous() for name, t in shard.items()})
-                )
-                log.info("attacks: batch %d of %d (%s)", index + 1, len(shards), family_of(index))
-        return shards
+        recipe = self.recipe
+        return [
+            self._shard("attacks", index, family_of(index), recipe.attack_batch)
+            for index in range(recipe.attack_batches)
+        ]
 
     def train(self) -> Path:
         """One uncalibrated detector folder for each candidate scorer."""
@@ -104,10 +102,35 @@ class Build:
             Detector(candidate.record, [part.half() for part in candidate.parts]).save(out)
         return out
 
+    def referee(self) -> Path:
+        recipe, out = self.recipe, self.work / "refereed"
+        if not out.exists():
+            polished, kinds = (
+                Detector.load(self.polish()),
+                [appeal.kind for appeal in recipe.windows.refereed],
+            )
+            # One look a window: the referee learns as much, in a fifth of the time.
+            plain = {"doubt": (DOUBTFUL[0],) * 2, "refereed": (), "disturbed": ()}
+            settings = recipe.windows.model_copy(update=plain).model_dump(mode="json")
+            engine = WindowViews.for_detector(
+                polished.with_record(preprocessing=settings), self.device, fast_dtype(self.device)
+            )
+            net = engine.quickened(0).net
+
+            rounds = [
+                path
+                for number, hearing in enumerate(recipe.hearings)
+                for path in self._cases(f"cases-{number}", hearing, net, kinds)
+            ]
+            torch.manual_seed(recipe.seed)
+            referee = fit_referee(kinds, map(safetensors.torch.load_file, rounds))
+            Detector(polished.record, [part.half() for part in (*polished.parts, referee)]).save(out)
+        return out
+
     def calibrate(self) -> Path:
         recipe, out = self.recipe, self.work / "detector"
         if not out.exists():
-            detector = Detector.load(self.polish())
+            detector = Detector.load(self.referee())
             detector = detector.with_record(preprocessing=recipe.windows.model_dump(mode="json"))
             engine = WindowViews.for_detector(detector, self.device, fast_dtype(self.device))
             detector = detector.with_record(probe=make_probe(engine, _PROBE_TOLERANCE))
@@ -116,6 +139,40 @@ class Build:
             # Nothing is lost: the candidate was saved in half precision.
             Detector(detector.record, [part.half() for part in detector.parts]).save(out)
         return out
+
+    def _shard(self, folder: str, index: int, family: str, count: int) -> Path:
+        rng = seeded(self.recipe.seed, folder, index)
+        return self._kept(folder, index, lambda: self._attack_mix.make(family, rng, count))
+
+    def _kept(self, folder: str, index: int, make: Callable[[], dict[str, Tensor]]) -> Path:
+        path = self.work / folder / f"{index:04}.safetensors"
+        if not path.exists():
+            write_atomic(path, safetensors.torch.save({name: t.contiguous() for name, t in make().items()}))
+            log.info("%s: made number %d", folder, index + 1)
+        return path
+
+    def _cases(self, folder: str, hearing: Hearing, net: WindowNet, kinds: Sequence[str]) -> list[Path]:
+        recipe = self.recipe
+
+        @cache
+        def examples(family: str) -> Examples:
+            if family == "attacks":
+                return Examples(
+                    self._pool, self.attack(), recipe.seed, 1, hearing.mix._replace(kinds=(1, 1, 0))
+                )
+            batches = range(dict(recipe.referee_attacks)[family])
+            shards = [self._shard(family, index, family, recipe.referee_batch) for index in batches]
+            return Examples(self._pool, shards, recipe.seed, 1, hearing.mix)
+
+        def cases(index: int) -> Cases:
+            streams, rng = list(map(examples, hearing.folders)), seeded(recipe.seed, folder, index)
+            return doubtful_cases(net, kinds, streams, recipe.referee_pairs, hearing.clean, rng)
+
+        return [self._kept(folder, index, partial(cases, index)) for index in range(hearing.rounds)]
+
+    @cached_property
+    def _attack_mix(self) -> AttackMix:
+        return AttackMix(self._pool, self.device, self.recipe.attack_effort)
 
     @cached_property
     def _pool(self) -> CleanPool:

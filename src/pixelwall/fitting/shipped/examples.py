@@ -1,6 +1,7 @@
 """Training examples: an attacked window, its clean twin with the same history, and a hard clean window."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pixelwall.fitting.distortions import RESAMPLERS, draw_history, log_uniform, pick, to_picture
-from pixelwall.fitting.shipped.corpus import seeded
+from pixelwall.fitting.distortions import RESAMPLERS, draw_history, log_uniform, pick, resaved, to_picture
+from pixelwall.fitting.shipped.corpus import random_crop, seeded
 from pixelwall.fitting.shipped.pool import CleanPool, in_parallel, turned
 from pixelwall.fitting.treatments import TREATMENTS, vivid
 
@@ -20,6 +21,8 @@ KINDS = ("perturbation", "patch", "noise")
 SIDE = 224
 _COVER_CELL = 2
 """Cover is kept at half size, which both the 14-pixel and the 16-pixel grid divide."""
+_MASKS = [TREATMENTS[name] for name in ("added noise", "camera noise", "sharpened", "dithered", "vivid")]
+"""The treatments that an attack may survive."""
 
 
 class Mix(NamedTuple):
@@ -30,6 +33,16 @@ class Mix(NamedTuple):
     """The chance that a perturbation is laid on another picture than its own."""
     halved: float = 0
     """The chance that one of eps 8 or less is halved."""
+    intact: float = 0
+    """The chance that an attack is shown as it was made, whole and upright, so that it still works."""
+    masked: float = 0
+    """The chance that a strong attack is then treated, so that a treatment is no proof of innocence."""
+    compressed: float = 0
+    """The chance that a strong attack's whole history is one JPEG of low quality."""
+    large: float = 0
+    """The chance that a clean window is cut or shrunk from a larger treated photo."""
+    placed: float = 0
+    """The chance that a clean window is scaled and pasted as attacked ones are, lest that be a clue."""
 
 
 class Pair(NamedTuple):
@@ -71,17 +84,35 @@ class Examples:
         pixels = np.empty((3, self.pairs, SIDE, SIDE, 3), np.uint8)
         cover = np.zeros((3 * self.pairs, len(KINDS), SIDE // _COVER_CELL, SIDE // _COVER_CELL), np.uint8)
         for row in range(self.pairs):
-            pair = pick(rng, (self._perturbed, self._patched, self._noise), self.mix.kinds)(rng)
-            history = draw_history(rng, pair.harshness)
-            hard = draw_history(rng, 1)(self._hard_clean(rng))
-            pixels[:, row] = [np.asarray(each) for each in (history(pair.attacked), history(pair.twin), hard)]
+            pair = self.pair(rng)
+            pixels[:, row] = [np.asarray(each) for each in (pair.attacked, pair.twin, self.clean(rng))]
             cover[row, KINDS.index(pair.kind)] = np.asarray(pair.cover.reduce(_COVER_CELL))
         return Batch(torch.from_numpy(pixels).flatten(0, 1), torch.from_numpy(cover))
+
+    def pair(self, rng: Generator) -> Pair:
+        pair = pick(rng, (self._perturbed, self._patched, self._noise), self.mix.kinds)(rng)
+        pictures, history = [pair.attacked, pair.twin], draw_history(rng, pair.harshness)
+        if pair.harshness > 0.6 and rng.random() < self.mix.masked:
+            treat, seed = pick(rng, _MASKS, (3, 1, 1, 2, 1)), rng.integers(2**32)
+            pictures = [treat(picture, np.random.default_rng(seed)) for picture in pictures]
+        if self.mix.compressed and pair.harshness > 0.6 and rng.random() < self.mix.compressed:
+            history = partial(resaved, format="JPEG", quality=int(rng.integers(35, 80)))
+        return pair._replace(attacked=history(pictures[0]), twin=history(pictures[1]))
+
+    def clean(self, rng: Generator) -> Image.Image:
+        picture = self._treated_large(rng) if rng.random() < self.mix.large else self._hard_clean(rng)
+        if rng.random() < self.mix.placed:
+            scale = pick(rng, (1.0, log_uniform(rng, 0.5, 2.3)))
+            picture = self._placed(rng, [picture, picture], scale, KINDS[0], 1).twin
+        return draw_history(rng, 1)(picture)
 
     def _perturbed(self, rng: Generator) -> Pair:
         index = rng.integers(len(self.stored["eps"]))
         attacked, twin = self.stored["attacked"][index], self.stored["clean"][index]
         change, eps = attacked.astype(np.float32) - twin, float(self.stored["eps"][index])
+        if rng.random() < self.mix.intact and len(twin) == SIDE:
+            whole = Image.new("L", (SIDE, SIDE), 255)
+            return Pair(Image.fromarray(attacked), Image.fromarray(twin), whole, KINDS[0], _harshness(change))
         if eps >= 8 and rng.random() < 0.45:
             change = _restyled(rng, change, eps)
         if rng.random() < self.mix.moved:
@@ -89,7 +120,7 @@ class Examples:
         if eps <= 8 and rng.random() < self.mix.halved:
             change /= 2
         attacked = np.asarray(to_picture(twin + change))
-        harshness = float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
+        harshness = _harshness(change)
         smallest = min(1 - 0.55 * harshness, SIDE / len(twin))
         scale = pick(rng, (1.0, SIDE / len(twin), log_uniform(rng, smallest, 2.3)), (4, 2, 4))
         pictures = [Image.fromarray(attacked), Image.fromarray(twin)]
@@ -157,6 +188,12 @@ class Examples:
             picture = self._collage(rng, picture)
         return picture.resize((SIDE, SIDE), pick(rng, RESAMPLERS))
 
+    def _treated_large(self, rng: Generator) -> Image.Image:
+        side = round(log_uniform(rng, SIDE, 640))
+        photo = self.pool.crop(rng, min(side, 320), photo=True).resize((side, side), pick(rng, RESAMPLERS))
+        picture = pick(rng, list(TREATMENTS.values()), self.mix.treatments)(photo, rng)
+        return random_crop(picture, rng, SIDE, pick(rng, (1, SIDE / side, max(0.5, SIDE / side))))
+
     def _collage(self, rng: Generator, background: Image.Image) -> Image.Image:
         """Icons and thumbnails in a heap, as a shrunken screenshot shows them."""
         for _ in range(rng.integers(3, 30)):
@@ -165,6 +202,10 @@ class Examples:
             left, top = (int(value) for value in rng.integers(-10, background.width, 2))
             background.paste(item, (left, top), item)
         return background
+
+
+def _harshness(change: np.ndarray) -> float:
+    return float(np.clip((change[::3, ::3].std() - 2) / 6, 0, 1))
 
 
 def _restyled(rng: Generator, change: np.ndarray, eps: float) -> np.ndarray:

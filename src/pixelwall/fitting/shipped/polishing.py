@@ -61,8 +61,7 @@ def refit_patch_votes(rows: RowScorer, backbone: Tokens, batches: Iterable[Batch
             grid = round(tokens[rows.layers[0]].shape[1] ** 0.5)
             share = functional.adaptive_avg_pool2d(cover[:, _PATCH], grid).flatten(1)
             kept = _sampled_tokens(share)
-            pairs = zip(layers, rows.layers, strict=True)
-            outputs.append(torch.cat([layer.outputs(tokens[name][kept]) for layer, name in pairs], 1).half())
+            outputs.append(rows.responses({name: each[kept] for name, each in tokens.items()}).half())
             on_patch.append(share[kept] > 0.5)
     fitted = _logistic_regression(torch.cat(outputs), torch.cat(on_patch))
     with torch.no_grad():

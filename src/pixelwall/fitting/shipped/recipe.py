@@ -1,10 +1,33 @@
 """Every number that decides the shipped detector."""
 
+from typing import NamedTuple
+
 from pixelwall.core.settings import Settings
 from pixelwall.detectors.record import ModelRecord
-from pixelwall.detectors.window_net import Search, WindowSettings
+from pixelwall.detectors.window_settings import Appeal, Search, WindowSettings
 from pixelwall.fitting.shipped.examples import Mix
 from pixelwall.sae.trainer import SaeConfig
+
+_REFEREE_MIX = Mix(
+    kinds=(1, 0, 0),
+    treatments=(7, 2, 3, 2, 0.5, 1, 2, 3),
+    moved=0.45,
+    intact=0.4,
+    masked=0.2,
+    large=0.25,
+    placed=0.35,
+)
+
+
+class Hearing(NamedTuple):
+    """One source of the referee's cases."""
+
+    rounds: int
+    folders: tuple[str, ...]
+    """Of attacks, taken in turn. `attacks` are the scorer's own, half of whose pairs here are patches."""
+    clean: int
+    """Further clean windows for each pair."""
+    mix: Mix
 
 
 class Recipe(Settings):
@@ -40,6 +63,22 @@ class Recipe(Settings):
     patch_batches: int = 500
     """Of four patches each, from which their votes are fitted again."""
 
+    referee_attacks: tuple[tuple[str, int], ...] = (("transfer", 24), ("faint", 100), ("smooth", 70))
+    """Batches of each family. They are fresh, as the scorer is too sure of those that it trained on."""
+    referee_batch: int = 8
+    referee_pairs: int = 160
+    """In each round."""
+    hearings: tuple[Hearing, ...] = (
+        Hearing(160, ("attacks", "transfer", "faint", "smooth"), 5, _REFEREE_MIX),
+        # Without these, a doubtful window with heavy JPEG would nearly always be clean.
+        Hearing(
+            40,
+            ("transfer",),
+            2,
+            _REFEREE_MIX._replace(compressed=0.9, masked=0, treatments=(2, 0, 1, 0, 0, 0, 0, 4), large=0.7),
+        ),
+    )
+
     windows: WindowSettings = WindowSettings(
         searches=(
             Search(kind="perturbation", side=224),
@@ -49,6 +88,11 @@ class Recipe(Settings):
             Search(kind="noise", side=112, offset=-2),
         ),
         shared=("patch",),
+        refereed=(
+            Appeal(kind="perturbation", between=(-2, 5), offset=1),
+            Appeal(kind="patch", between=(-2, 5), offset=-1),
+        ),
+        disturbed=(Appeal(kind="perturbation", between=(-2, 2), weight=1.75, offset=-4),),
         allowance=0.152,
         clear_below=-3.7,
         keyed_offset=2.0,
@@ -56,9 +100,10 @@ class Recipe(Settings):
     )
     """The offsets line up the searches' clean tails, and the allowance is their rise with size.
 
-    They are fixed, because the few highest scores of one split set them too unsteadily.
+    They are fixed, because the few highest scores of one split set them too unsteadily. The appeals' numbers
+    were chosen on `dev` rows and the `tune` split, with offsets that keep the threshold near zero.
     """
-    made: int = 40
+    made: int = 100
     """Pictures of each rendered and each treated kind, for calibration."""
-    fpr: float = 0.013
-    """Of a set that is far harder than ordinary traffic. Chosen on `dev` rows."""
+    fpr: float = 0.0045
+    """Of a set that is far harder than ordinary traffic. It gives under 0.3% on `dev` and `tune`."""
