@@ -37,7 +37,7 @@ def test_the_spectrum_is_the_mean_log_cosine_transform_of_off_grid_blocks():
 @pytest.mark.parametrize("level", [0.0, 0.5, 1.0])
 def test_a_blank_window_has_finite_opinions_and_gradients(plain, level):
     net, pixels = plain.engine.net, torch.full((1, 3, 224, 224), level, requires_grad=True)
-    corrections = net.opinions.referee(net.exhibits(pixels, net(pixels), ("perturbation", "patch")))
+    corrections = net.opinions.referee(net.exhibits(pixels, net(pixels), ["perturbation"]))
     total = corrections.sum() + instability(net.opinions.encoder, pixels).sum()
     assert corrections.abs().max() <= 5
     assert total.isfinite().all() and torch.autograd.grad(total, pixels)[0].isfinite().all()

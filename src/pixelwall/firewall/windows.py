@@ -124,7 +124,10 @@ class WindowViews:
 
     def without_appeals(self) -> Self:
         engine = copy.copy(self)
-        engine.net = self.net.without_appeals()
+        engine.net, engine._differentiable = (
+            self.net.without_appeals(),
+            self._differentiable.without_appeals(),
+        )
         return engine
 
     def allowance(self, pixels: int) -> float:

@@ -157,11 +157,10 @@ class Build:
         @cache
         def examples(family: str) -> Examples:
             if family == "attacks":
-                return Examples(
-                    self._pool, self.attack(), recipe.seed, 1, hearing.mix._replace(kinds=(1, 1, 0))
-                )
-            batches = range(dict(recipe.referee_attacks)[family])
-            shards = [self._shard(family, index, family, recipe.referee_batch) for index in batches]
+                shards = self.attack()
+            else:
+                batches = range(dict(recipe.referee_attacks)[family])
+                shards = [self._shard(family, index, family, recipe.referee_batch) for index in batches]
             return Examples(self._pool, shards, recipe.seed, 1, hearing.mix)
 
         def cases(index: int) -> Cases:

@@ -24,7 +24,7 @@ class Hearing(NamedTuple):
 
     rounds: int
     folders: tuple[str, ...]
-    """Of attacks, taken in turn. `attacks` are the scorer's own, half of whose pairs here are patches."""
+    """Of attacks, taken in turn. `attacks` are the scorer's own."""
     clean: int
     """Further clean windows for each pair."""
     mix: Mix
@@ -84,14 +84,12 @@ class Recipe(Settings):
             Search(kind="perturbation", side=224),
             Search(kind="perturbation", side=140, offset=2.05),
             Search(kind="perturbation", side=84, offset=2.51),
-            Search(kind="patch", side=42, offset=-1),
-            Search(kind="noise", side=112, offset=-2),
+            Search(kind="patch", side=42, offset=-1.33),
+            Search(kind="noise", side=112, offset=-2.33),
         ),
         shared=("patch",),
-        refereed=(
-            Appeal(kind="perturbation", between=(-2, 5), offset=1),
-            Appeal(kind="patch", between=(-2, 5), offset=-1),
-        ),
+        # Not patches: a referee learns what ours look like, and then acquits other people's.
+        refereed=(Appeal(kind="perturbation", between=(-2, 5), offset=1),),
         disturbed=(Appeal(kind="perturbation", between=(-2, 2), weight=1.75, offset=-4),),
         allowance=0.152,
         clear_below=-3.7,
@@ -105,5 +103,5 @@ class Recipe(Settings):
     """
     made: int = 100
     """Pictures of each rendered and each treated kind, for calibration."""
-    fpr: float = 0.0045
-    """Of a set that is far harder than ordinary traffic. It gives under 0.3% on `dev` and `tune`."""
+    fpr: float = 0.005
+    """Of a set that is far harder than ordinary traffic. Chosen on `dev` rows."""
