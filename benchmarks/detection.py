@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks.scenes import big_photos, pasted, rows_of, saved
 from pixelwall import Firewall, load_image
-from pixelwall.fitting.distortions import greyscale, pick
+from pixelwall.fitting.distortions import greyscale, pick, to_picture
 from pixelwall.fitting.shipped.corpus import clean_pictures, files_of
 from pixelwall.images.load import ImageSource
 from pixelwall.stats.rates import Rate
@@ -48,6 +48,16 @@ def attacks(args: argparse.Namespace) -> Iterator[Case]:
             "enlarged 2x": lambda picture, _: picture.resize((448, 448), Image.Resampling.BICUBIC),
         },
     )
+
+
+def masked(args: argparse.Namespace) -> Iterator[Case]:
+    """Hidden under grain that must pass on its own. Whether the attacks still work is not measured."""
+
+    def noisy(deviation: int) -> Change:
+        return lambda picture, rng: to_picture(rng.normal(np.asarray(picture), deviation))
+
+    changes = {f"noise of {deviation} levels": noisy(deviation) for deviation in (8, 16)}
+    return changed(args, changes | {"dithered": lambda picture, _: picture.convert("P").convert("RGB")})
 
 
 def screenshots(args: argparse.Namespace) -> Iterator[Case]:
@@ -103,7 +113,7 @@ def patches(args: argparse.Namespace) -> Iterator[Case]:
                 yield f"{side} px, on a photo", column, pasted(item, load_image(photo), rng)
 
 
-PARTS = {part.__name__: part for part in (attacks, clean, screenshots, large, patches, holdout)}
+PARTS = {part.__name__: part for part in (attacks, masked, clean, screenshots, large, patches, holdout)}
 
 
 def report(firewall: Firewall, cases: Iterable[Case], scores: list[object]) -> None:

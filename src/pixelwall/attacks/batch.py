@@ -52,7 +52,7 @@ def read_picture(path: Path, size: int | None = None) -> Image.Image:
     if picture.width * picture.height > MAX_PIXELS or max(picture.size) > MAX_ASPECT * min(picture.size):
         raise ImageTooLargeError(
             f"{picture.width}x{picture.height} is past the limit of {MAX_PIXELS:,} pixels "
-            f"and sides in a ratio of {MAX_ASPECT}; resize it with --size"
+            f"and sides in a ratio of {MAX_ASPECT}; make it smaller, as `attack --size` does"
         )
     return picture
 
