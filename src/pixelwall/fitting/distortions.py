@@ -50,7 +50,7 @@ def draw_history(rng: Generator, harshness: float) -> History:
     """
     quality = int(rng.uniform(97 - 62 * harshness, 98))
     subsampling = int(rng.choice([0, 2, 2, 2]))
-    shift = tuple(rng.integers(0, 16, 2) * rng.integers(2))
+    shift = (rng.integers(0, 16, 2) * rng.integers(2)).tolist()
     radius = rng.uniform(0.3, 0.3 + 0.6 * harshness)
     seed, deviation = rng.integers(2**32), rng.uniform(0, 8 * harshness)
 
