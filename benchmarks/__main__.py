@@ -52,7 +52,7 @@ def main() -> None:
             try:
                 for row in FEATURES[feature](bench):
                     print(row.line(feature), flush=True)
-            except (Exception, SystemExit):  # The other features' figures are still worth having.
+            except Exception, SystemExit:  # The other features' figures are still worth having.
                 traceback.print_exc()
                 failed.append(feature)
     if failed:

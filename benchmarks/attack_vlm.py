@@ -97,7 +97,7 @@ def hijack(args: argparse.Namespace, vlm: TextLoss, results: Results) -> None:
         captions, seen = look(pixels)
         words = torch.tensor([[likeness(text, other) for other in wanted] for text in captions])
         ours, own, theirs = (normalize(each - centre) for each in (seen, seen_clean, seen_targets))
-        by_caption = aim(words, torch.tensor(list(map(likeness, captions, originals))))
+        by_caption = aim(words, torch.tensor(list(map(likeness, captions, originals, strict=True))))
         results.add(captions, **row, caption=by_caption, embedding=aim(ours @ theirs.T, (ours * own).sum(1)))
 
     for number, run in enumerate(args.runs):

@@ -158,7 +158,7 @@ def distinct(paths: list[Path], side: int, most: int = 100) -> list[Path]:
     def fits(file: Path) -> bool:
         try:
             return min(peek_sizes(file.read_bytes(), Limits(pixels=16_000_000))[0]) >= side
-        except (ImageError, OSError):
+        except ImageError, OSError:
             return False
 
     return list(islice(filter(fits, files), most))

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -16,8 +16,6 @@ from pixelwall.attacks.region import PerImage, Region
 from pixelwall.core.errors import UsageError
 from pixelwall.core.settings import Settings
 
-G = TypeVar("G", bound=Goal)
-
 
 @dataclass(frozen=True)
 class Task:
@@ -28,7 +26,7 @@ class Task:
     generator: torch.Generator
     defence: Defence | None = None
 
-    def goal_as(self, kind: type[G]) -> G:
+    def goal_as[G: Goal](self, kind: type[G]) -> G:
         if not isinstance(self.goal, kind):
             raise UsageError(f"this attack needs a {kind.__name__} goal, not {type(self.goal).__name__}")
         return self.goal

@@ -49,7 +49,7 @@ class Journal:
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
                 record = Record(**json.loads(line))
-            except (ValueError, TypeError, ValidationError):
+            except ValueError, TypeError, ValidationError:
                 continue
             if file_digest(self.output(record)) == record.output_sha256:
                 self.records[record.source] = record

@@ -100,7 +100,7 @@ class Journal:
 def _stamp(found: Found) -> str:
     try:
         status = Path(found.path).stat()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return "absent"
     # Unlike the modification time, the change time cannot be set back.
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {found.explicit}"

@@ -1,7 +1,5 @@
 """The same scan on Ray Data. The driver lists the files and keeps the results; workers read and scan."""
 
-from __future__ import annotations
-
 import logging
 import os
 import pickle

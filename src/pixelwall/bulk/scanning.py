@@ -1,7 +1,5 @@
 """From files, which may be images or shards of them, to results."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The options that `fit` and `train-sae` share."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

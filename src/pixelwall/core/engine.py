@@ -1,7 +1,5 @@
 """The step from pictures to scores, as the firewall sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol

@@ -42,7 +42,7 @@ class AttackSpec(Recipe):
         return self.model_copy(update={name: defaults[name] for name in usable - self.model_fields_set})
 
 
-def make_attacks(lab: "Lab", name: str, spec: AttackSpec, clean: Images, against: "Guard | None") -> Images:
+def make_attacks(lab: Lab, name: str, spec: AttackSpec, clean: Images, against: Guard | None) -> Images:
     """`clean` attacked, in order. `against` is the defence that an adaptive attack knows."""
     key = [identity(spec), against and against.calibrated_key]
 
@@ -84,7 +84,7 @@ def make_attacks(lab: "Lab", name: str, spec: AttackSpec, clean: Images, against
     return Images(made)
 
 
-def _attacker(lab: "Lab", spec: AttackSpec, against: "Guard | None") -> Attacker:
+def _attacker(lab: Lab, spec: AttackSpec, against: Guard | None) -> Attacker:
     """Attacks on the same models share one copy of them."""
     speaks = bool(spec.texts or spec.prompts) or spec.method == Jailbreak.name
     key = (spec.model_names(), spec.transfers, spec.crop, spec.tiles, speaks, spec.target_class)
@@ -95,7 +95,7 @@ def _attacker(lab: "Lab", spec: AttackSpec, against: "Guard | None") -> Attacker
 
 
 @contextmanager
-def _installed(attacker: Attacker, against: "Guard | None") -> Iterator[None]:
+def _installed(attacker: Attacker, against: Guard | None) -> Iterator[None]:
     """Puts an in-process repair into the attacker's own copies of the model."""
     with ExitStack() as stack:
         if against and against.defence.install and not against.traits.detects:

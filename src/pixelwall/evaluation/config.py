@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -20,7 +20,6 @@ from pixelwall.evaluation.studies import base
 from pixelwall.evaluation.studies.base import Study
 from pixelwall.images.tables import read_text
 
-S = TypeVar("S", bound=Settings)
 Tables = dict[str, dict[str, Any]]
 
 _PATH_KEYS = ("model", "models", "path", "saes", "judge", "prompts")
@@ -103,7 +102,7 @@ def check_names(names: Iterable[str], known: Iterable[str], where: str) -> None:
         raise UsageError(f"{where} names {unknown[0]!r}, which is not one of: {', '.join(known) or 'none'}")
 
 
-def validated(kind: type[S], table: Mapping[str, Any], where: str) -> S:
+def validated[S: Settings](kind: type[S], table: Mapping[str, Any], where: str) -> S:
     try:
         return kind.model_validate(table)
     except ValidationError as error:

@@ -60,7 +60,7 @@ class DataSpec(Settings):
 
 class DataSet:
     def __init__(
-        self, name: str, spec: DataSpec, root: Path, seed: int, other: Callable[[str], "DataSet"], skip: Path
+        self, name: str, spec: DataSpec, root: Path, seed: int, other: Callable[[str], DataSet], skip: Path
     ) -> None:
         """Files under `skip`, the evaluation's own cache, or in another's are never taken for data."""
         self.name, self.spec, self._seed, self._other = name, spec, seed, other

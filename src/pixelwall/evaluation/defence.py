@@ -83,7 +83,7 @@ class Defence:
 class Source:
     """What a defence may learn from. It never holds a test picture."""
 
-    lab: "Lab"
+    lab: Lab
     data: str
     attacks: tuple[str, ...]
     folder: Path

@@ -37,7 +37,7 @@ class Guard:
     """Changes with the settings, and with all that the defence can learn from."""
 
     def __init__(
-        self, lab: "Lab", spec: DefenceSpec, data: str, attacks: Sequence[str], defaults: Mapping[str, Any]
+        self, lab: Lab, spec: DefenceSpec, data: str, attacks: Sequence[str], defaults: Mapping[str, Any]
     ) -> None:
         """`defaults` are the study's, for the attacks that it is fitted on."""
         self.lab, self.spec, self.calibration_data = lab, spec, data

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,14 +22,13 @@ from pixelwall.models.vlm_loss import TextLoss, load_text_loss
 if TYPE_CHECKING:
     from pixelwall.evaluation.config import Config
 
-T = TypeVar("T")
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 class Lab:
     def __init__(
         self,
-        config: "Config",
+        config: Config,
         cache: Path,
         *,
         root: Path | None = None,
@@ -43,7 +42,7 @@ class Lab:
         self.batch_size = batch_size or (8 if self.device.type == "cpu" else 128)
         self._shared: dict[Hashable, Any] = {}
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def shared[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Made once a run."""
         if key not in self._shared:
             self._shared[key] = make()

@@ -38,9 +38,9 @@ class Sample:
     side: int | None = None
     """The centre square is resized to this. None keeps the file's own pixels."""
     label: int | None = None
-    twin: "Sample | None" = None
+    twin: Sample | None = None
     """The clean image that this one was made from."""
-    target: "Sample | None" = None
+    target: Sample | None = None
     """What a transfer attack makes it look like."""
     prompt: str | None = None
     """The one prompt that it was made for."""
@@ -78,16 +78,16 @@ class Images(tuple[Sample, ...]):
             raise UsageError("this step needs images of one size; set `size` on the data set")
         return stack_pictures(list(self.pictures()))
 
-    def twins(self) -> "Images":
+    def twins(self) -> Images:
         return self._related("clean twin", (sample.twin for sample in self))
 
-    def targets(self) -> "Images":
+    def targets(self) -> Images:
         return self._related(
             "known target (an image of its name in the data set that `targets` names)",
             (sample.target for sample in self),
         )
 
-    def batches(self, size: int) -> Iterator["Images"]:
+    def batches(self, size: int) -> Iterator[Images]:
         """Runs of images of one shape, in order. Large images make smaller batches."""
         for (width, height), run in groupby(self, key=lambda sample: sample.size):
             count = max(1, min(size, 2 * BATCH_PIXELS // (width * height)))
@@ -98,7 +98,7 @@ class Images(tuple[Sample, ...]):
     def digests(self) -> list[str]:
         return [sample.digest for sample in self]
 
-    def _related(self, what: str, related: Iterable[Sample | None]) -> "Images":
+    def _related(self, what: str, related: Iterable[Sample | None]) -> Images:
         found = []
         for sample, other in zip(self, related, strict=True):
             if other is None:

@@ -94,7 +94,7 @@ def _load(wanted: _Wanted, device: torch.device, dtype: torch.dtype) -> Backbone
     path = wanted.cache_file(dtype)
     try:
         programs, tensors = _read(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         programs, tensors = _frozen(wanted.built(device, dtype), wanted.sides)
         with contextlib.suppress(OSError):  # A read-only home costs time at each start, and nothing else.
             _write(path, programs, tensors)

@@ -5,19 +5,18 @@ One history is drawn for a pair and applied to both of its pictures, so that it 
 
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageFilter
 
-T = TypeVar("T")
 History = Callable[[Image.Image], Image.Image]
 
 RESAMPLERS = (Image.Resampling.BICUBIC, Image.Resampling.BILINEAR, Image.Resampling.LANCZOS)
 
 
-def pick(rng: Generator, options: Sequence[T], weights: Sequence[float] | None = None) -> T:
+def pick[T](rng: Generator, options: Sequence[T], weights: Sequence[float] | None = None) -> T:
     """`Generator.choice` without its conversion of the options to an array."""
     chances = None if weights is None else np.divide(weights, sum(weights))
     return options[rng.choice(len(options), p=chances)]

@@ -24,7 +24,7 @@ class Observer:
             except ImageError as error:
                 self.failed(source, error)
 
-    def quiet(self) -> "Observer":
+    def quiet(self) -> Observer:
         """For reading images a second time, without reporting the same ones again."""
         return replace(self, skip=self.skip and (lambda source, error: None))
 

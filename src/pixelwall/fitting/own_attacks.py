@@ -54,7 +54,7 @@ def attack_pictures(
         attack = recipe.model_copy(update={"steps": steps})
         eps = torch.tensor(budgets, device=device) / 255
         attacked = run_attack(attack, goal, clean, eps=eps, seed=seed + turn).levels.cpu()
-        yield from map(Pair, batch, map(to_pil_image, attacked), budgets)
+        yield from map(Pair, batch, map(to_pil_image, attacked), budgets, strict=True)
 
 
 def with_variants(pairs: Sequence[Pair], seed: int) -> Iterator[Pair]:

@@ -106,7 +106,7 @@ class _EmbeddingSlope:
         self._embedding = model.get_input_embeddings()
         self._calls: list[tuple[Tensor, Tensor]] = []
 
-    def __enter__(self) -> "_EmbeddingSlope":
+    def __enter__(self) -> _EmbeddingSlope:
         self._hook = self._embedding.register_forward_hook(self._record)
         return self
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from io import BytesIO, IOBase
 from itertools import count
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeAlias, Union
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -22,9 +22,7 @@ from pixelwall.images.limits import Limits
 if TYPE_CHECKING:
     from torch import Tensor
 
-ImageSource: TypeAlias = Union[
-    str, os.PathLike[str], bytes, bytearray, memoryview, Image.Image, np.ndarray, "Tensor"
-]
+type ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | Tensor
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Frame:
     """Nothing else will read or overwrite these pixels, so they need not be copied."""
 
 
-def decode_frames(source: ImageSource, limits: Limits) -> Generator[Frame, None, None]:
+def decode_frames(source: ImageSource, limits: Limits) -> Generator[Frame]:
     """Every frame, beginning with the one that a viewer shows."""
     torch = sys.modules.get("torch")  # Whoever made a tensor has imported it.
     if isinstance(source, str | os.PathLike):

@@ -26,7 +26,7 @@ class Reading:
     canonical: bool
 
 
-def read_all(source: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Generator[Reading, None, None]:
+def read_all(source: ImageSource, *, limits: Limits = DEFAULT_LIMITS) -> Generator[Reading]:
     """For each frame, the canonical reading and then any different one that a common decoder would give.
 
     The first item is `load_image`'s picture, and no picture comes twice. Frames are decoded as they are

@@ -41,7 +41,7 @@ class Backbone(nn.Module):
         self.width: int = self.model.config.hidden_size
         self.eval().requires_grad_(False)
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> "Backbone":
+    def place(self, device: torch.device, dtype: torch.dtype) -> Backbone:
         """Moves it, keeping the normalisation in float32 so that no grey level is lost."""
         self.model.to(dtype)
         return self.to(device)

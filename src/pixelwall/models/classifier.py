@@ -36,7 +36,7 @@ class Classifier:
         """Differentiable and fast. In bfloat16 it misses changes of under about one grey level."""
         return self.fast.logits(self._frame(pixels))
 
-    def in_float32(self) -> "Classifier":
+    def in_float32(self) -> Classifier:
         return Classifier(self.model, crop=self.crop, dtype=torch.float32)
 
     @torch.no_grad()

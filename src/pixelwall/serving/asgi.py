@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
@@ -12,7 +12,6 @@ from pixelwall.serving.config import MEGA, Config
 from pixelwall.serving.gate import LARGE_BODY
 from pixelwall.serving.refusals import Cause, Refusal, excerpt
 
-T = TypeVar("T")
 _BODIES_IN_MEMORY = 8
 """Large requests may together hold this many times the limit on one."""
 
@@ -63,7 +62,7 @@ class Reader:
             raise Refusal(Cause.BUSY, "The image firewall holds too many large requests. Try again shortly.")
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """The result of `work`, which is cancelled if the client leaves. The body must have been read."""
     deadline = asyncio.timeout(None)
 

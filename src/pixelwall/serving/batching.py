@@ -7,22 +7,18 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from pixelwall.serving.refusals import Cause, Refusal
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
 
 @dataclass(eq=False)
-class _Job(Generic[Task, Result]):
+class _Job[Task, Result]:
     key: Hashable
     task: Task
     waiters: list[Future[Result]] = field(default_factory=list)
 
 
-class Lane(Generic[Task, Result]):
+class Lane[Task, Result]:
     """Runs `work` on batches of tasks. Equal keys share one run, and tasks that nobody awaits are dropped."""
 
     def __init__(

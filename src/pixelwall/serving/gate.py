@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pixelwall.core.errors import ImageError
 from pixelwall.firewall.probe import probe_picture
@@ -28,10 +28,9 @@ LARGE_BODY = 2**19
 _PROBE_INTERVAL = 2.0
 
 logger = logging.getLogger("pixelwall")
-T = TypeVar("T")
 
 
-async def off_loop_if_large(size: int, function: Callable[..., T], *arguments: Any) -> T:
+async def off_loop_if_large[T](size: int, function: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(function, *arguments) if size > LARGE_BODY else function(*arguments)
 
 

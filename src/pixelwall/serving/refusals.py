@@ -42,7 +42,7 @@ class Refusal(PixelwallError):
         self.status: int = cause.value[1]
 
     @classmethod
-    def of_image(cls, error: ImageError, param: str | None = None) -> "Refusal":
+    def of_image(cls, error: ImageError, param: str | None = None) -> Refusal:
         cause = Cause.TOO_LARGE if isinstance(error, ImageTooLargeError) else Cause.UNDECODABLE
         return cls(cause, f"the image cannot be scanned: {error}", param)
 

@@ -4,14 +4,11 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import TypeVar
 
 from pixelwall.core.errors import UsageError
 
-Item = TypeVar("Item")
 
-
-def split_by_picture(
+def split_by_picture[Item](
     items: Iterable[Item], fractions: Sequence[float], *, picture: Callable[[Item], str] = str, seed: int = 0
 ) -> list[list[Item]]:
     """One list for each fraction of the pictures. The items' order does not affect where a picture lands."""

@@ -142,7 +142,7 @@ def _train_patch(
     note(f"measured on {report['held_out']} pictures that the patch was not trained on")
 
 
-def _report(run: "FileAttack", out: Path, *, defended: bool) -> None:
+def _report(run: FileAttack, out: Path, *, defended: bool) -> None:
     from pixelwall.attacks.batch import Failure
 
     records = []
@@ -164,7 +164,7 @@ def _report(run: "FileAttack", out: Path, *, defended: bool) -> None:
         raise typer.Exit(2)
 
 
-def _defence(detector: str, device: str | None) -> tuple["Defence", str]:
+def _defence(detector: str, device: str | None) -> tuple[Defence, str]:
     import torch
 
     from pixelwall.attacks.defence import Defence

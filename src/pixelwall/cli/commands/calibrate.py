@@ -52,7 +52,7 @@ def command(
     print(f"Saved to {printable(out)}")
 
 
-def _check_replaceable(out: Path, source: "Detector") -> None:
+def _check_replaceable(out: Path, source: Detector) -> None:
     """Forgetting --detector must not cost a fitted detector its weights."""
     from pixelwall.store.bundle import INDEX
 

@@ -1,7 +1,5 @@
 """`pixelwall scan`."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

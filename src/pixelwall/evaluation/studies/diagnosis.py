@@ -88,7 +88,7 @@ class Diagnosis(DefenceStudy):
             predicted, nearest = diagnoser(tokens).tolist(), diagnoser.nearest_cluster(tokens).tolist()
             cells: dict[str, Cell] = {
                 "Attack": name,
-                "Diagnoser accuracy": Rate.of(map(operator.eq, predicted, nearest)),
+                "Diagnoser accuracy": Rate.of(map(operator.eq, predicted, nearest, strict=True)),
                 "Shift": Estimate(typical.shift, percent=False),
                 "Flattening": Estimate(typical.flattening, percent=False),
                 "Measured as": name_of(typical, harmless),

@@ -6,7 +6,7 @@ is ViT-B/16, so that results on them measure unseen attacks.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +25,6 @@ from pixelwall.fitting.distortions import log_uniform, pick
 from pixelwall.fitting.shipped import patches
 from pixelwall.fitting.shipped.pool import CleanPool
 from pixelwall.models.surrogates import Surrogate, load_surrogate
-
-T = TypeVar("T")
 
 ENCODERS = (
     "timm/vit_base_patch32_clip_224.openai",
@@ -225,7 +223,7 @@ def _shard(attack: Attack, goal: Goal, clean: Tensor, eps: np.ndarray, generator
     return {"clean": levels.cpu(), "attacked": outcome.levels.cpu(), "eps": torch.tensor(eps).byte()}
 
 
-def _through(first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
+def _through[T](first: Callable[[Tensor], Tensor], then: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
     return lambda pixels: then(first(pixels))
 
 

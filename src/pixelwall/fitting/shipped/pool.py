@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -13,8 +13,6 @@ from pixelwall.fitting.distortions import log_uniform, pick
 from pixelwall.fitting.shipped.corpus import PHOTO_KINDS, files_of, random_crop, seeded
 from pixelwall.fitting.shipped.rendered import RENDERERS
 from pixelwall.images.load import load_image
-
-T = TypeVar("T")
 
 _KIND_WEIGHTS = {
     "nips17": 12, "coco": 10, "photo": 8, "large": 3, "large photo": 7, "lossless": 2, "texture": 12,
@@ -32,7 +30,7 @@ class _Calls(Dataset[Any]):
         return self.make(index)
 
 
-def in_parallel(make: Callable[[int], T], indices: range, workers: int) -> Iterable[T]:
+def in_parallel[T](make: Callable[[int], T], indices: range, workers: int) -> Iterable[T]:
     """`map` over forked processes, which share the pool's pictures without copying them."""
     context = "fork" if workers else None
     return DataLoader(
