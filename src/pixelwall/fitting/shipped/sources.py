@@ -173,7 +173,8 @@ def _from_debian(package: str, folder: Path) -> Path:
 def _from_pypi(package: str, folder: Path) -> Path:
     # Wheels only: pip runs the build script of a source archive even to download it.
     pip = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
-    archive = _download([*pip, package], folder)
+    # Only their pictures are used, and not all of them are built for later Pythons.
+    archive = _download([*pip, "--python-version=3.12", package], folder)
     with zipfile.ZipFile(archive) as wheel:
         wheel.extractall(folder)
     return archive
@@ -256,6 +257,6 @@ def _first_frame(data: bytes) -> bytes:
 def _usable(data: bytes, least_side: int) -> bool:
     try:
         size = Image.open(io.BytesIO(data)).size
-    except OSError, Image.DecompressionBombError:
+    except (OSError, Image.DecompressionBombError):
         return False
     return min(size) >= least_side and size[0] * size[1] <= 30e6
