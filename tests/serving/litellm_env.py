@@ -17,5 +17,3 @@ if __name__ == "__main__":
     (packages / "parent.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
     pip = [folder / "bin" / "python", "-m", "pip", "--quiet"]
     subprocess.run([*pip, "install", "--no-compile", "--no-warn-conflicts", "litellm[proxy]"], check=True)
-    # transformers refuses the release that LiteLLM pins, and LiteLLM's proxy runs with the newer one.
-    subprocess.run([*pip, "uninstall", "--yes", "huggingface_hub"], check=True)

@@ -82,7 +82,7 @@ class AttackMix:
             start = torch.randint(256, (count, 3, 224, 224), generator=generator, device=self.device) / 255
             goal = MatchFeatures(self.classifiers[:1], start, self._crops(rng, count, 224, photo=True))
             attack = FeatureMatching(
-                steps=self._steps(rng, 40, 100), step_size=(rng.integers(1, 9, count) / 255).tolist()
+                steps=self._steps(rng, 40, 100), step_size=tuple(rng.integers(1, 9, count) / 255)
             )
             return {"noise": run_attack(attack, goal, start, eps=1.0, seed=generator).levels.cpu()}
         if family in REFEREE_FAMILIES:
@@ -214,7 +214,7 @@ class AttackMix:
         rng: Generator, models: Sequence[Surrogate], weights: Sequence[float], count: int
     ) -> list[Surrogate]:
         chosen = rng.choice(len(models), count, replace=False, p=np.divide(weights, sum(weights)))
-        return [models[index] for index in chosen]
+        return [models[index] for index in chosen.tolist()]
 
 
 def _shard(attack: Attack, goal: Goal, clean: Tensor, eps: np.ndarray, generator: torch.Generator) -> Shard:

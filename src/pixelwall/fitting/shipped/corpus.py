@@ -159,7 +159,7 @@ def clean_pictures(
             yield kind, render(rng, size, insets)
     for kind, treat in TREATMENTS.items():
         rng = seeded(seed, split, kind)
-        for index in rng.permutation(len(photos))[:made]:
+        for index in rng.permutation(len(photos))[:made].tolist():
             picture = load_image(photos[index])
             picture.thumbnail((round(log_uniform(rng, 300, 900)),) * 2)
             picture = treat(picture, rng)

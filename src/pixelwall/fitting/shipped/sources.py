@@ -257,6 +257,6 @@ def _first_frame(data: bytes) -> bytes:
 def _usable(data: bytes, least_side: int) -> bool:
     try:
         size = Image.open(io.BytesIO(data)).size
-    except (OSError, Image.DecompressionBombError):
+    except OSError, Image.DecompressionBombError:
         return False
     return min(size) >= least_side and size[0] * size[1] <= 30e6
