@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 from pixelwall import Firewall
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def pytest_configure():
+    """Workers inherit this, and would otherwise fight over the cores."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
