@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from importlib import import_module
+from importlib.util import find_spec
 
 import anthropic
 import openai
@@ -50,8 +52,8 @@ def test_middleware_added_as_vllm_adds_it(monkeypatch, tmp_path, clean, attacked
 
 @pytest.fixture(scope="module")
 def litellm(_recorders, tmp_path_factory):
-    if not (python := os.environ.get("LITELLM_PYTHON")):
-        pytest.skip("needs LITELLM_PYTHON: see litellm_env.py")
+    if not find_spec("litellm"):
+        pytest.skip("needs litellm[proxy]")
     folder, port = tmp_path_factory.mktemp("litellm"), free_port()
     model = {"model": "openai/m", "api_base": f"{_recorders[0].url}/v1", "api_key": "upstream-key"}
     guardrail = {"guardrail": "pixelwall.serving.PixelwallGuardrail", "mode": "pre_call", "default_on": True}
@@ -63,7 +65,7 @@ def litellm(_recorders, tmp_path_factory):
         ],
     }
     (folder / "config.yaml").write_text(json.dumps(config))
-    command = [python, "-c", "from litellm import run_server; run_server()", "--host", "127.0.0.1"]
+    command = [sys.executable, "-c", "from litellm import run_server; run_server()", "--host", "127.0.0.1"]
     command += ["--port", port, "--config", folder / "config.yaml"]
     env = os.environ | {
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
