@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from cachetools import cached
 from torch import Tensor
 
 from benchmarks.attack_common import Results, clean_paths, load, parser
@@ -31,21 +32,28 @@ SUBMISSIONS = (1, 10, 100)
 SECRET = "a secret that only the last attacker has"
 
 
+def digest(image: Tensor) -> bytes:
+    return hashlib.sha256(SECRET.encode() + image.cpu().numpy().tobytes()).digest()
+
+
+def allowed_by(firewall: Firewall) -> Callable[[Tensor], bool]:
+    """Remembers its verdicts, as every design is sent the same submissions."""
+    return cached({}, key=digest)(lambda image: firewall.scan(image[0]).allowed)
+
+
 @dataclass(frozen=True)
 class Design:
     """The public scan comes first in all of them."""
 
-    firewall: Firewall
+    allows: Callable[[Tensor], bool]
     checks: tuple[tuple[Score, float], ...] = ()
     purifies: bool = False
 
     @torch.no_grad()
     def passed(self, image: Tensor) -> Tensor | None:
         """What the model is given of one image [1, 3, side, side], if anything."""
-        rng = np.random.default_rng(
-            list(hashlib.sha256(SECRET.encode() + image.cpu().numpy().tobytes()).digest())
-        )
-        if not self.firewall.scan(image[0]).allowed or any(s(image, rng) > bar for s, bar in self.checks):
+        rng = np.random.default_rng(list(digest(image)))
+        if not self.allows(image) or any(s(image, rng) > bar for s, bar in self.checks):
             return None
         return Ideas.warp(image, rng) if self.purifies else image
 
@@ -80,9 +88,9 @@ def main() -> None:
             torch.cat([score(batch, rng) for batch in photos.split(4)]).quantile(1 - TRIAL_FPR)
         )
 
-    keyed, subset, screen = public.keyed(SECRET), check(ideas.subset), check(ideas.screen)
+    keyed, subset, screen = allowed_by(public.keyed(SECRET)), check(ideas.subset), check(ideas.screen)
     designs = {
-        "no secret": Design(public),
+        "no secret": Design(allowed_by(public)),
         "keyed look": Design(keyed),
         "keyed look and row subset": Design(keyed, (subset,)),
         "keyed look and screen": Design(keyed, (screen,)),
