@@ -191,6 +191,21 @@ def test_misuse_is_named():
             call()
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda labels: labels.tolist(), "tensor of class numbers"),
+        (lambda labels: labels.float(), "tensor of class numbers"),
+        (lambda labels: labels * 0 + 10, "label 10 for a model with 10 classes"),
+        (lambda labels: labels * 0 - 1, "label -1"),
+    ],
+)
+def test_labels_that_are_not_the_models_classes_are_named(spoil, message):
+    model, clean, labels = digits()
+    with pytest.raises(UsageError, match=message):
+        run_attack(make_attack("fgsm", {}), Misclassify(model, spoil(labels)), clean)
+
+
 def test_too_few_labels_and_a_broken_model_never_count_as_success():
     model, clean, labels = digits()
     with pytest.raises(UsageError, match="labels of shape"):

@@ -199,14 +199,14 @@ class VictimStudy(DefenceStudy):
             rows = {attack: self._row(guard, trials) for attack, trials in results[name].items()}
             details += ({"Defence": name, "Attack": attack, **row} for attack, row in rows.items())
             rates = {attack: succeed_and_pass(trials) for attack, trials in results[name].items()}
-            attacks = [attack for attack in rates if attack != CLEAN] or [CLEAN]
-            best = max(attacks, key=lambda attack: rates[attack].value or 0)
+            attacks = [attack for attack in rates if attack != CLEAN]
+            best = max(attacks, key=lambda attack: rates[attack].value or 0, default=None)
             cost = list(self.measures(results[name][CLEAN]).items())[:1]
             summary.append(
                 {
                     "Defence": name,
                     "Strongest attack": best,
-                    "Succeed and pass": rates[best],
+                    "Succeed and pass": rates[best] if best else None,
                     "False alarms": rows[CLEAN]["Flagged"],
                     "Set for": Estimate(guard.fpr) if guard and guard.traits.detects and guard.fpr else None,
                     **{f"{measure}, clean": cell for measure, cell in cost},
