@@ -77,12 +77,6 @@ class Misclassify(Goal):
         if not isinstance(self.labels, Tensor) or self.labels.is_floating_point():
             raise UsageError("labels must be a tensor of class numbers, such as torch.tensor([3, 7])")
 
-    @cached_property
-    def _label_range(self) -> tuple[int, int]:
-        """Read once, as each reading waits for a GPU."""
-        labels = self.labels.tolist()
-        return min(labels, default=0), max(labels, default=0)
-
     def __call__(self, pixels: Tensor) -> Progress:
         return self.progress(self.model(pixels))
 
@@ -98,7 +92,8 @@ class Misclassify(Goal):
         """The label's logit [B], and all logits with the label's set to minus infinity."""
         if self.labels.shape != logits.shape[:1]:
             raise UsageError(f"got labels of shape {list(self.labels.shape)} for {len(logits)} images")
-        for label in self._label_range:
+        # Reading them from a GPU would make each step wait.
+        for label in self.labels.tolist() if self.labels.is_cpu else ():
             if not 0 <= label < logits.shape[1]:
                 raise UsageError(f"got the label {label} for a model with {logits.shape[1]} classes")
         own = logits.gather(1, self.labels[:, None])[:, 0]

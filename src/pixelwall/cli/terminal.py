@@ -29,7 +29,8 @@ def progress_bar() -> Progress:
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
-        console=Console(stderr=True, soft_wrap=True),
+        # Rich 13, which LiteLLM pins, ends even a disabled bar with a blank line.
+        console=Console(stderr=True, soft_wrap=True, quiet=not sys.stderr.isatty()),
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
         disable=not sys.stderr.isatty(),
