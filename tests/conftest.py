@@ -9,8 +9,10 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def pytest_configure():
-    """Workers inherit this, and would otherwise fight over the cores."""
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    """Workers and the programs that tests start inherit these."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # They would otherwise fight over the cores.
+    # The hub's HTTP client overflows on the huge value that some hub mirrors advise.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 
 
 @pytest.fixture(scope="session", autouse=True)

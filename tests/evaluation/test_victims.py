@@ -64,7 +64,7 @@ def test_a_defence_that_was_not_attacked_has_no_headline(folder):
     study = 'studies.s = { attacks = "knowing", defences = "rough" }'
     summary = run(folder, CONFIG, study, 'defences.rough.gradient = "none"')["s"].tables[0]
     worst = row(summary, Defence="rough")
-    assert (worst.get("Strongest attack"), worst.get("Succeed and pass")) == (None, None)
+    assert (worst["Strongest attack"], worst["Succeed and pass"]) == (None, None)
 
 
 def test_a_loop_blocks_what_is_still_flagged_and_leaves_the_unflagged_alone(folder):
